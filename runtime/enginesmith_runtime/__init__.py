@@ -1,0 +1,1 @@
+"""Load a bundle, check shapes and run."""

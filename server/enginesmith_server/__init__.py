@@ -1,0 +1,1 @@
+"""The gateway: REST API, job store, blob store and dashboard."""
