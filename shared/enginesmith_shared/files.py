@@ -1,0 +1,101 @@
+"""Writing files whole or not at all, hashing them, and keeping foreign names inside their folder."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path, PurePosixPath, PureWindowsPath
+
+from enginesmith_shared.errors import InputError
+
+StrPath = str | os.PathLike[str]
+CHUNK_BYTES = 1 << 20
+
+
+def existing_file(path: StrPath, what: str) -> Path:
+    """`path` as a readable file; `what` says in the error what it was meant to be."""
+    file = Path(path).expanduser()
+    if not file.is_file():
+        problem = "is not a file" if file.exists() else "does not exist"
+        raise InputError(f"the {what} {file} {problem}", "check the path")
+    if not os.access(file, os.R_OK):
+        raise InputError(f"the {what} {file} cannot be read", "check its permissions")
+    return file
+
+
+def sha256_file(path: StrPath) -> str:
+    digest = hashlib.sha256()
+    with Path(path).open("rb") as file:
+        while chunk := file.read(CHUNK_BYTES):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def is_contained(name: str) -> bool:
+    """Whether `name`, joined to a folder, stays below it on every platform."""
+    windows = PureWindowsPath(name)
+    return bool(PurePosixPath(name).parts) and "\0" not in name and not windows.anchor and ".." not in windows.parts
+
+
+def inside(folder: Path, name: str, source: str) -> Path:
+    """`folder / name`, where `name` comes from `source` and is not trusted."""
+    if not is_contained(name) or not (folder / name).resolve().is_relative_to(folder.resolve()):
+        raise InputError(
+            f"{source} names {name!r}, which lies outside its folder",
+            "keep every file it refers to beside or below it, as a real file and not a link",
+        )
+    return folder / name
+
+
+@contextmanager
+def whole_files(*paths: StrPath) -> Iterator[list[Path]]:
+    """Yield a staging path for each of `paths`, and put them all in place only if the block succeeds.
+
+    A staging path has its target's name, in a folder of its own. Files written beside it (external weights) move
+    with it, and first. Missing folders are created, and removed again if the block fails.
+    """
+    targets = [Path(path).expanduser().resolve() for path in paths]
+    for target in targets:
+        if targets.count(target) > 1:
+            raise InputError(f"two outputs have the same path, {target}", "give each output its own file")
+    with ExitStack() as stack:
+        staged = [stack.enter_context(_staging_folder(target)) / target.name for target in targets]
+        yield staged
+        for stage, target in zip(staged, targets, strict=True):
+            for file in sorted(stage.parent.iterdir(), key=stage.__eq__):
+                file.replace(target.with_name(file.name))
+
+
+@contextmanager
+def whole_file(path: StrPath) -> Iterator[Path]:
+    """`whole_files` for one file."""
+    with whole_files(path) as (staged,):
+        yield staged
+
+
+def write_text(path: StrPath, text: str) -> None:
+    with whole_file(path) as staged:
+        staged.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def _staging_folder(target: Path) -> Iterator[Path]:
+    if target.exists() and not target.is_file():
+        raise InputError(f"the output {target} exists and is not a regular file", "name a file")
+    created = [parent for parent in target.parents if not parent.exists()]
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=".enginesmith-", dir=target.parent))
+    except OSError as error:
+        raise InputError(f"cannot write {target}: {error.strerror}", "choose a folder you can write to") from error
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        for parent in created:
+            with suppress(OSError):  # it holds the finished file
+                parent.rmdir()

@@ -1,0 +1,133 @@
+"""How close one set of outputs is to another, and how close is close enough."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from enginesmith_shared.npz import Array, Arrays
+from enginesmith_shared.records import Record
+from enginesmith_shared.signature import OutputSpec
+from enginesmith_shared.targets import Precision
+
+
+class Tolerance(Record):
+    """A float output passes when it meets every limit. Integers and bools must be equal."""
+
+    rel_l2: float
+    cosine: float
+    max_rel_error: float
+    """The worst element's error over the reference's largest magnitude, so that a few wild values cannot hide."""
+    max_error: float | None = None
+    """The same, in the output's own units."""
+    noise: float = 1e-6
+    """Errors no larger than this pass where the whole reference is no larger either: it is zero but for rounding."""
+
+
+TOLERANCES: dict[Precision, Tolerance] = {
+    "fp32": Tolerance(rel_l2=1e-3, cosine=0.99999, max_rel_error=5e-3),
+    "fp16": Tolerance(rel_l2=2e-2, cosine=0.999, max_rel_error=1e-1),
+    "bf16": Tolerance(rel_l2=8e-2, cosine=0.995, max_rel_error=3e-1),
+    "int8": Tolerance(rel_l2=2e-1, cosine=0.98, max_rel_error=5e-1),
+}
+
+
+class Score(Record):
+    """The figures are absent where the arrays could not be compared."""
+
+    name: str
+    passed: bool
+    problem: str | None = None
+    max_error: float | None = None
+    rel_l2: float | None = None
+    cosine: float | None = None
+    mismatches: int | None = None
+    """Unequal elements, for integers and bools."""
+
+
+def score_outputs(
+    expected: Mapping[str, Array],
+    actual: Mapping[str, Array],
+    tolerance: Tolerance,
+    specs: Sequence[OutputSpec] = (),
+) -> list[Score]:
+    """Score every expected output. `specs` tells which have rows in no fixed order."""
+    expected, actual = _sort_rows(expected, specs), _sort_rows(actual, specs)
+    return [
+        score(name, want, actual[name], tolerance)
+        if name in actual
+        else Score(name=name, passed=False, problem="the output is missing")
+        for name, want in expected.items()
+    ]
+
+
+def score(name: str, expected: Array, actual: Array, tolerance: Tolerance) -> Score:
+    if expected.shape != actual.shape:
+        return Score(name=name, passed=False, problem=f"shape {list(actual.shape)}, expected {list(expected.shape)}")
+    if _is_exact(expected) != _is_exact(actual):
+        return Score(name=name, passed=False, problem=f"type {actual.dtype.name}, expected {expected.dtype.name}")
+    if _is_exact(expected):
+        wrong = int(np.count_nonzero(expected != actual))
+        problem = f"{wrong} of {expected.size} values differ" if wrong else None
+        return Score(name=name, passed=not wrong, problem=problem, mismatches=wrong)
+    want, got = expected.astype(np.float64).ravel(), actual.astype(np.float64).ravel()
+    finite = np.isfinite(want) & np.isfinite(got)
+    if not finite.all():
+        if problem := _non_finite_problem(want[~finite], got[~finite]):
+            return Score(name=name, passed=False, problem=problem)
+        want, got = want[finite], got[finite]
+    return _score_finite(name, want, got, tolerance)
+
+
+def _is_exact(array: Array) -> bool:
+    return array.dtype.kind in "biu"
+
+
+def _non_finite_problem(want: Array, got: Array) -> str | None:
+    if new := np.count_nonzero(np.isnan(got) & ~np.isnan(want)):
+        return f"{new} new NaN values"
+    if new := np.count_nonzero(np.isinf(got) & (got != want)):
+        return f"{new} new infinite values"
+    if lost := np.count_nonzero(np.isfinite(got)):
+        return f"{lost} values are finite where the reference is NaN or infinite"
+    return None
+
+
+def _score_finite(name: str, want: Array, got: Array, tolerance: Tolerance) -> Score:
+    error = got - want
+    worst, scale = float(np.abs(error).max(initial=0)), float(np.abs(want).max(initial=0))
+    want_norm, got_norm = float(np.linalg.norm(want)), float(np.linalg.norm(got))
+    if worst == 0:
+        return Score(name=name, passed=True, max_error=0, rel_l2=0, cosine=1)
+    if want_norm == 0 or max(scale, worst) <= tolerance.noise:
+        problem = None if worst <= tolerance.noise else f"max error {worst:.3g} where the reference is zero"
+        return Score(name=name, passed=not problem, problem=problem, max_error=worst)
+    rel_l2 = float(np.linalg.norm(error)) / want_norm
+    cosine = min(1.0, float(want @ got) / (want_norm * got_norm)) if got_norm else 0.0
+    if rel_l2 > tolerance.rel_l2:
+        problem = f"relative L2 {rel_l2:.3g} exceeds {tolerance.rel_l2:g}"
+    elif cosine < tolerance.cosine:
+        problem = f"cosine {cosine:.6f} is below {tolerance.cosine:g}"
+    elif worst > tolerance.max_rel_error * scale:
+        problem = f"max error {worst:.3g} exceeds {tolerance.max_rel_error:g} of the largest value, {scale:.3g}"
+    elif tolerance.max_error is not None and worst > tolerance.max_error:
+        problem = f"max error {worst:.3g} exceeds {tolerance.max_error:g}"
+    else:
+        problem = None
+    return Score(name=name, passed=not problem, problem=problem, max_error=worst, rel_l2=rel_l2, cosine=cosine)
+
+
+def _sort_rows(arrays: Mapping[str, Array], specs: Sequence[OutputSpec]) -> Arrays:
+    """Order the rows of each group by its integer members, which hold the coordinates."""
+    result = dict(arrays)
+    for row_group in {spec.row_group for spec in specs if spec.row_group}:
+        members = [spec.name for spec in specs if spec.row_group == row_group and spec.name in arrays]
+        lengths = {arrays[name].shape[:1] for name in members}
+        if len(lengths) != 1 or lengths & {(), (0,)}:
+            continue
+        keys = [arrays[name].reshape(len(arrays[name]), -1) for name in members if _is_exact(arrays[name])]
+        if keys:
+            order = np.lexsort(np.concatenate(keys, axis=1).T[::-1])
+            result |= {name: arrays[name][order] for name in members}
+    return result
