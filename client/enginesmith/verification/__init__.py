@@ -1,0 +1,1 @@
+"""`verify`: score a bundle against its reference, and report on it."""

@@ -1,0 +1,124 @@
+"""What `verify` finds. `verify --json` prints a `VerifyReport`."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+from enginesmith_shared.captures import LayerTime
+from enginesmith_shared.manifest import PrecisionReport
+from enginesmith_shared.records import Record
+from enginesmith_shared.scoring import Score, Tolerance
+from enginesmith_shared.signature import describe_sizes
+from enginesmith_shared.targets import Precision
+from enginesmith_shared.timing import Latency
+
+Outcome = Literal["passed", "failed", "not_measured"]
+EXIT_CODES: dict[Outcome, int] = {"passed": 0, "failed": 1, "not_measured": 3}
+
+
+class Runner(Record):
+    """What ran a model, and where."""
+
+    backend: str
+    device: str
+
+    def __str__(self) -> str:
+        return f"{self.backend} on {self.device}"
+
+
+class SampleResult(Record):
+    label: str
+    also: tuple[str, ...]
+    input_shapes: dict[str, tuple[int, ...]]
+    sizes: dict[str, int]
+    """The size of each free axis, by symbol."""
+    passed: bool
+    outputs: tuple[Score, ...]
+    error: str | None
+    latency_ms: Latency | None
+    reference_latency_ms: Latency | None
+    gain_over_padding: float | None = None
+    """The p50 at max over the p50 here: what padding this input to max would cost."""
+
+    @property
+    def title(self) -> str:
+        return self.label + (f" ({', '.join(self.also)})" if self.also else "")
+
+    @property
+    def where(self) -> str:
+        return self.label + (f" ({describe_sizes(self.sizes)})" if self.sizes else "")
+
+    @property
+    def elements(self) -> int:
+        """How many values the inputs hold: one measure of size however many axes are free."""
+        return sum(math.prod(shape) for shape in self.input_shapes.values())
+
+    @property
+    def problems(self) -> list[str]:
+        return [self.error] if self.error else [f"{each.name}: {each.problem}" for each in self.outputs if each.problem]
+
+
+class GraphCheck(Record):
+    """The score of the graph that the builder was given, run on a CPU. It is not the engine's score."""
+
+    runner: Runner
+    passed: bool
+    samples: tuple[SampleResult, ...]
+
+
+class Gate(Record):
+    name: str
+    passed: bool | None
+    """None where the latency that it needs was not measured."""
+    detail: str
+
+
+class VerifyReport(Record):
+    passed: bool
+    """True only if the engine itself was run, every sample is within tolerance and every gate holds."""
+    outcome: Outcome
+    bundle: str
+    target: str
+    precision: Precision
+    precision_report: PrecisionReport
+    tolerance: Tolerance
+    engine: Runner | None
+    reference: Runner
+    method: str | None
+    not_measured: str | None
+    samples: tuple[SampleResult, ...]
+    """The engine's results, the example first; empty if it was not run."""
+    graph_check: GraphCheck | None
+    layers: tuple[LayerTime, ...]
+    gates: tuple[Gate, ...]
+    notices: tuple[str, ...]
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.outcome]
+
+    @property
+    def scored(self) -> tuple[SampleResult, ...]:
+        """The engine's results, or else the graph's."""
+        return self.graph_check.samples if self.graph_check else self.samples
+
+    @property
+    def failures(self) -> list[str]:
+        whose = "the graph " if self.graph_check else ""
+        accuracy = [f"{whose}at {each.where}: {problem}" for each in self.scored for problem in each.problems]
+        return accuracy + [f"{gate.name}: {gate.detail}" for gate in self.gates if gate.passed is False]
+
+    @property
+    def summary(self) -> str:
+        """The verdict's reason, in a line."""
+        if failures := self.failures:
+            return failures[0] + (f" (and {len(failures) - 1} more)" if len(failures) > 1 else "")
+        if self.not_measured:
+            graph = " Its graph passes on a CPU." if self.graph_check else ""
+            return f"the engine was not run: {self.not_measured.rstrip('.')}.{graph}"
+        for gate in self.gates:
+            if gate.passed is None:
+                return f"{gate.name}: {gate.detail}"
+        count = len(self.samples)
+        return f"within the {self.precision} tolerance on {count} sample{'s' * (count != 1)}"
