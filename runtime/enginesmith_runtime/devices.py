@@ -1,0 +1,96 @@
+"""What this machine has, and whether a built engine can run on it."""
+
+from __future__ import annotations
+
+import platform
+from dataclasses import dataclass
+
+from enginesmith_runtime.trt.cuda import Driver
+from enginesmith_runtime.trt.library import PRODUCTS, load_tensorrt
+from enginesmith_shared.errors import EnginesmithError, IncompatibleEngineError
+from enginesmith_shared.extras import require
+from enginesmith_shared.manifest import BuiltBy
+
+_MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    name: str
+    sm: int
+    """The compute capability, as 89 for 8.9."""
+    memory_bytes: int
+
+
+def platform_name() -> str:
+    machine = platform.machine().lower()
+    return f"{platform.system().lower()}-{_MACHINES.get(machine, machine)}"
+
+
+def list_gpus(driver: Driver) -> list[Gpu]:
+    return [
+        Gpu(index, driver.device_name(index), driver.compute_capability(index), driver.total_memory(index))
+        for index in range(driver.device_count())
+    ]
+
+
+def find_gpus() -> list[Gpu]:
+    """The GPUs that CUDA shows this process; none where there is no driver, or no cuda-bindings to ask it with."""
+    try:
+        return list_gpus(Driver())
+    except EnginesmithError:
+        return []
+
+
+def why_cannot_run(built_by: BuiltBy, gpu: int = 0) -> str | None:
+    try:
+        require_can_run(built_by, gpu)
+    except EnginesmithError as error:
+        return error.message
+    return None
+
+
+def require_can_run(built_by: BuiltBy, gpu: int = 0) -> None:
+    """A `cpu` engine runs anywhere. A TensorRT engine needs the platform, release and GPU that it was built for."""
+    if built_by.backend == "cpu":
+        require("onnxruntime", "cpu")
+        return
+    # TensorRT for RTX compiles its kernels where it runs, so its plans move between Linux and Windows.
+    portable = built_by.backend == "rtx" and platform_name() in ("linux-x86_64", "windows-x86_64")
+    if built_by.platform != platform_name() and not (portable and built_by.platform.endswith("x86_64")):
+        raise _mismatch("platform", built_by.platform, platform_name(), "compile it on a worker of this platform")
+    _require_release(built_by)
+    _require_gpu(built_by, gpu)
+
+
+def _require_release(built_by: BuiltBy) -> None:
+    product = PRODUCTS[built_by.backend]
+    found = load_tensorrt(built_by.backend).__version__
+    if found.split(".")[:3] != built_by.version.split(".")[:3]:
+        raise _mismatch(
+            "TensorRT version",
+            f"{product} {built_by.version}",
+            f"{product} {found}",
+            f"install {product} {built_by.version}, or compile it on a worker that has {found}",
+        )
+
+
+def _require_gpu(built_by: BuiltBy, index: int) -> None:
+    wanted = ", ".join(f"sm_{sm}" for sm in built_by.compute_capabilities) or "an NVIDIA GPU"
+    elsewhere = "run it on a machine with such a GPU, or compile for cpu; enginesmith doctor shows what is here"
+    try:
+        gpus = list_gpus(Driver(built_by.backend))
+    except EnginesmithError as error:
+        raise _mismatch("GPU", wanted, f"none: {error.message}", error.hint or elsewhere) from error
+    if not 0 <= index < len(gpus):
+        listing = ", ".join(f"{gpu.index} ({gpu.name})" for gpu in gpus)
+        found = f"no GPU {index}, only {listing}" if gpus else "none"
+        raise _mismatch("GPU", wanted, found, "pass one of those as gpu=" if gpus else elsewhere)
+    gpu = gpus[index]
+    if built_by.compute_capabilities and gpu.sm not in built_by.compute_capabilities:
+        raise _mismatch("GPU", wanted, f"sm_{gpu.sm} ({gpu.name})", f"compile it with --arch-spec sm_{gpu.sm}")
+
+
+def _mismatch(what: str, built_for: str, found: str, hint: str) -> IncompatibleEngineError:
+    return IncompatibleEngineError(f"the engine needs another {what}: built for {built_for}; found {found}", hint)

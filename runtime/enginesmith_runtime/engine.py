@@ -1,0 +1,121 @@
+"""`Engine`: a bundle, opened in the user's program."""
+
+from __future__ import annotations
+
+import importlib.util
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from enginesmith_runtime.devices import require_can_run
+from enginesmith_runtime.runner import closed_error
+from enginesmith_runtime.session import Session
+from enginesmith_shared.bundle import read_manifest, unpack_bundle
+from enginesmith_shared.errors import InputError
+from enginesmith_shared.files import StrPath
+from enginesmith_shared.manifest import Manifest
+from enginesmith_shared.npz import Arrays
+
+
+class Engine:
+    """Runs a bundle on any input sizes in its range.
+
+    Opening checks every member's hash. A `cpu` engine then loads at once; a TensorRT engine loads at `load()` or at
+    the first `run`, so that its ranges can be read on a machine with no GPU.
+
+    Threads may share one `Engine`. On `cpu` their runs overlap; on a GPU they take turns.
+
+    `threads` limits a `cpu` engine's own threads. `gpu` picks the GPU by index. With `cuda_graphs`, runs that repeat
+    their shapes replay a recorded CUDA graph.
+    """
+
+    def __init__(self, bundle: StrPath, *, gpu: int = 0, threads: int | None = None, cuda_graphs: bool = True) -> None:
+        if threads is not None and threads < 1:
+            raise InputError(f"threads is {threads}", "pass 1 or more, or None for one thread for each core")
+        self.manifest = read_manifest(bundle)
+        self._path = Path(bundle).expanduser().absolute()
+        self._gpu = gpu
+        self._threads = threads
+        self._cuda_graphs = cuda_graphs
+        self._lock = threading.Lock()
+        self._session: Session | None = None
+        self._closed = False
+        if self.manifest.built_by.backend == "cpu" and importlib.util.find_spec("onnxruntime"):
+            self.load()
+        else:
+            unpack_bundle(self._path, None)
+
+    @property
+    def input_names(self) -> list[str]:
+        return [spec.name for spec in self.manifest.inputs]
+
+    @property
+    def output_names(self) -> list[str]:
+        return [spec.name for spec in self.manifest.outputs]
+
+    @property
+    def profile_count(self) -> int:
+        return len(self.manifest.profiles)
+
+    def input_dims_range(self, input: int | str, profile: int | None = None) -> list[tuple[int, int]]:
+        """(min, max) for each dimension of an input, over all profiles or in one. Needs no GPU."""
+        return self.manifest.input_dims_range(input, profile)
+
+    def load(self) -> Engine:
+        """Load now, so that a wrong GPU shows at start-up and the first run does not pay for loading."""
+        self._loaded()
+        return self
+
+    def run(self, /, *args: Any, **named: Any) -> Arrays:
+        """Run on inputs given by position, by name, or in one dict; the result is a dict in output order.
+
+        The arrays are at their true size and belong to the caller. A size that the engine does not take raises
+        `InvalidShapeError`.
+        """
+        return (self._session or self._loaded()).run(*args, **named)
+
+    def close(self) -> None:
+        """Free the engine's memory. Results stay valid, and runs under way finish."""
+        with self._lock:
+            session, self._session, self._closed = self._session, None, True
+        if session:
+            session.close()
+
+    def __enter__(self) -> Engine:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Engine {self._path.name}: {self.manifest.target}, {self.manifest.precision}>"
+
+    def _loaded(self) -> Session:
+        with self._lock:
+            if self._closed:
+                raise closed_error()
+            if self._session is None:
+                with unpacked_engine(self._path, self.manifest, self._gpu) as engine_path:
+                    self._session = Session(
+                        self.manifest,
+                        self.manifest.built_by.backend,
+                        engine_path,
+                        gpu=self._gpu,
+                        threads=self._threads,
+                        cuda_graphs=self._cuda_graphs,
+                    )
+            return self._session
+
+
+@contextmanager
+def unpacked_engine(bundle: StrPath, manifest: Manifest, gpu: int) -> Iterator[Path]:
+    """The bundle's engine as a file that lasts for the block, once every check before loading has passed."""
+    require_can_run(manifest.built_by, gpu)
+    with tempfile.TemporaryDirectory(prefix="enginesmith-", ignore_cleanup_errors=True) as name:
+        folder = Path(name)
+        if unpack_bundle(bundle, folder, lambda member: member.startswith(manifest.engine)) != manifest:
+            raise InputError(f"the bundle {bundle} was replaced after it was opened", "open it again")
+        yield folder / manifest.engine

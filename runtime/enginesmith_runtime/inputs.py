@@ -1,0 +1,163 @@
+"""Turning a caller's arguments into the arrays that an engine takes, or refusing them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
+import numpy as np
+
+from enginesmith_runtime.runner import DeviceArray, Feeds
+from enginesmith_shared.errors import InputError, InvalidShapeError, InvalidValueError
+from enginesmith_shared.npz import Array
+from enginesmith_shared.signature import InputSpec, Signature, ValueRange, input_index
+
+Download = Callable[[DeviceArray], Array]
+_REMEMBERED_SHAPES = 4096
+# For each kind of input, the kinds of plain Python value that it takes.
+_PLAIN_KINDS = {"b": "b", "i": "iu", "u": "iu"}
+
+
+class Inputs:
+    """The checks before a run. With `download`, which copies one to the host, arrays may be in GPU memory."""
+
+    def __init__(self, signature: Signature, download: Download | None = None) -> None:
+        self._names = [spec.name for spec in signature.inputs]
+        self._inputs = [_Input(index, spec, download) for index, spec in enumerate(signature.inputs)]
+        self._profile_for = lru_cache(_REMEMBERED_SHAPES)(partial(_profile_for, signature))
+
+    def check(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[Feeds, int]:
+        """The arrays by name, and the profile that takes their shapes."""
+        if named or len(args) != len(self._names) or (len(args) == 1 and isinstance(args[0], Mapping)):
+            args = self._in_order(args, named)
+        feeds = {}
+        shapes = []
+        for each, value in zip(self._inputs, args, strict=True):
+            feeds[each.name] = array = each.convert(value)
+            shapes.append(array.shape)
+        return feeds, self._profile_for(*shapes)
+
+    def _in_order(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+        given = list(named.items())
+        if len(args) == 1 and isinstance(args[0], Mapping):
+            given, args = [*args[0].items(), *given], ()
+        hint = f"pass each input once, by position or by name: {', '.join(self._names) or 'there are none'}"
+        if len(args) > len(self._names):
+            raise InputError(f"the engine takes {len(self._names)} inputs, and got {len(args)}", hint)
+        values = dict(enumerate(args))
+        for name, value in given:
+            index = input_index(self._names, str(name))
+            if index in values:
+                raise InputError(f"input {index} ({name}) is given twice", hint)
+            values[index] = value
+        for index, name in enumerate(self._names):
+            if index not in values:
+                raise InputError(f"input {index} ({name}) is missing", hint)
+        return [values[index] for index in range(len(self._names))]
+
+
+def _profile_for(signature: Signature, *shapes: tuple[int, ...]) -> int:
+    return signature.check_shapes({spec.name: shape for spec, shape in zip(signature.inputs, shapes, strict=True)})
+
+
+class _Input:
+    def __init__(self, index: int, spec: InputSpec, download: Download | None) -> None:
+        self.name = spec.name
+        self._label = f"input {index} ({spec.name})"
+        self._dtype = np.dtype(spec.dtype)
+        self._cast_from = spec.cast_from
+        self._values = spec.values
+        self._download = download
+
+    def convert(self, value: Any) -> Array | DeviceArray:
+        """A host array comes back aligned, in C order and of the engine's type."""
+        if type(value) is not np.ndarray:
+            if self._download and (on_device := self._device_array(value)):
+                if on_device.dtype == self._dtype and not self._values:
+                    return on_device
+                value = self._download(on_device)
+            value = self._host_array(value)
+        array: Array = value if value.dtype == self._dtype else self._cast(value)
+        flags = array.flags
+        if not (flags.c_contiguous and flags.aligned):
+            array = array.copy()
+        if self._values:
+            self._check_values(array, self._values)
+        return array
+
+    def _device_array(self, value: Any) -> DeviceArray | None:
+        if _is_torch_tensor(value):
+            value = value.detach()  # one that needs a gradient refuses to describe itself
+        interface = getattr(value, "__cuda_array_interface__", None)
+        if interface is None:
+            return None
+        if interface.get("mask") is not None:
+            raise InvalidShapeError(f"{self._label} is a masked array", "fill in the masked elements first")
+        dtype = np.dtype(interface["typestr"])
+        if str(getattr(value, "dtype", "")).endswith("bfloat16"):  # the interface has no letter for it
+            dtype = np.dtype("bfloat16")
+        strides = interface.get("strides")
+        return DeviceArray(
+            address=interface["data"][0],
+            shape=tuple(interface["shape"]),
+            dtype=dtype,
+            strides=tuple(strides) if strides else None,
+            stream=interface.get("stream"),
+            owner=value,
+        )
+
+    def _host_array(self, value: Any) -> Array:
+        try:
+            array: Array = _from_torch(value) if _is_torch_tensor(value) else np.asarray(value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InvalidShapeError(
+                f"{self._label} cannot be read as an array ({error})", f"pass a NumPy array of {self._dtype}"
+            ) from error
+        if hasattr(value, "dtype") or not isinstance(value, int | float | list | tuple):
+            return array
+        # Python's numbers have no width of their own, so they take the input's.
+        fits = array.dtype.kind in _PLAIN_KINDS.get(self._dtype.kind, "iuf") or not array.size
+        return self._narrow(array) if fits else array
+
+    def _cast(self, array: Array) -> Array:
+        if array.dtype.name in (self._dtype.name, self._cast_from):  # equal names differ only in byte order
+            return self._narrow(array)
+        also = f" or {self._cast_from}" if self._cast_from else ""
+        raise InvalidShapeError(
+            f"{self._label} has type {array.dtype.name}; expected {self._dtype}{also}",
+            f"pass an array of {self._dtype}, as .astype('{self._dtype}') gives",
+        )
+
+    def _narrow(self, array: Array) -> Array:
+        with np.errstate(over="ignore"):
+            narrowed = array.astype(self._dtype, order="C")
+        lost = narrowed != array if self._dtype.kind in "biu" else np.isinf(narrowed) & ~np.isinf(array)
+        if lost.any():
+            raise InvalidValueError(
+                f"{self._label} holds {array[lost].flat[0]}, which does not fit in {self._dtype}",
+                f"the engine takes this input as {self._dtype}; scale or clip it first",
+            )
+        return narrowed
+
+    def _check_values(self, array: Array, bounds: ValueRange) -> None:
+        if array.size != len(bounds.min):
+            return  # the shape check names that fault better
+        for index, (value, low, high) in enumerate(zip(array.flat, bounds.min, bounds.max, strict=True)):
+            if not low <= value <= high:
+                element = f", element {index}" if array.ndim else ""
+                raise InvalidShapeError(
+                    f"{self._label}{element}: value {value} is outside the range {low}..{high}",
+                    "this input sets a shape; pass a value in the range, or prepare again with a wider one",
+                )
+
+
+def _is_torch_tensor(value: Any) -> bool:
+    return hasattr(value, "detach") and hasattr(value, "numpy")
+
+
+def _from_torch(tensor: Any) -> Array:
+    is_bfloat16 = str(tensor.dtype).endswith("bfloat16")
+    array: Array = (tensor.float() if is_bfloat16 else tensor).numpy(force=True)
+    return array.astype("bfloat16") if is_bfloat16 else array

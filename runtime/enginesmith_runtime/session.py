@@ -1,0 +1,87 @@
+"""One loaded engine, with the checks before and after each run. Every backend runs behind these."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from enginesmith_runtime.cpu import CpuRunner
+from enginesmith_runtime.inputs import Inputs
+from enginesmith_runtime.runner import Runner
+from enginesmith_shared.errors import CapacityExceededError, ExecutionError, InvalidValueError
+from enginesmith_shared.files import StrPath
+from enginesmith_shared.npz import Arrays
+from enginesmith_shared.signature import Signature
+from enginesmith_shared.targets import Backend
+
+
+class Session:
+    """`engine_path` is a TensorRT plan, or for `cpu` any ONNX file. Only a layer profile reads it a second time.
+
+    `threads` applies to `cpu`; `gpu` and `cuda_graphs` apply to the others.
+    """
+
+    def __init__(
+        self,
+        signature: Signature,
+        backend: Backend,
+        engine_path: StrPath,
+        *,
+        gpu: int = 0,
+        threads: int | None = None,
+        cuda_graphs: bool = True,
+    ) -> None:
+        self.signature = signature
+        self.runner: Runner
+        if backend == "cpu":
+            self.runner = CpuRunner(Path(engine_path), threads)
+            self.inputs = Inputs(signature)
+        else:
+            from enginesmith_runtime.trt.runner import TensorRTRunner
+
+            self.runner = on_gpu = TensorRTRunner(backend, Path(engine_path), gpu=gpu, cuda_graphs=cuda_graphs)
+            self.inputs = Inputs(signature, on_gpu.download)
+
+    def run(self, /, *args: Any, **named: Any) -> Arrays:
+        """Inputs go by position, by name, or in one dict. The result has the signature's outputs, in order."""
+        produced = self.runner.run(*self.inputs.check(args, named))
+        try:
+            return self._finish(produced)
+        except KeyError as error:
+            raise ExecutionError(
+                f"the engine has no output {error}, which its signature lists", "compile it again"
+            ) from error
+
+    def _finish(self, produced: Arrays) -> Arrays:
+        for check in self.signature.checks:
+            count, limit = (int(value) for value in produced[check.output].flat)
+            if count > limit:
+                error = CapacityExceededError if check.kind == "capacity" else InvalidValueError
+                raise error(_fill_in(check.message, count, limit), _fill_in(check.hint, count, limit))
+        outputs = {}
+        for spec in self.signature.outputs:
+            array = produced[spec.name]
+            if spec.rows_from:
+                rows = int(produced[spec.rows_from].item())
+                if not 0 <= rows <= len(array):
+                    raise CapacityExceededError(
+                        f"output {spec.name} has {rows} rows, and room for {len(array)}",
+                        "prepare again with more capacity",
+                    )
+                array = array[:rows]
+            outputs[spec.name] = array
+        return outputs
+
+    def close(self) -> None:
+        self.runner.close()
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _fill_in(template: str, count: int, limit: int) -> str:
+    """Not `str.format`: the text holds layers' names, which may hold braces."""
+    return template.replace("{count}", str(count)).replace("{limit}", str(limit))
