@@ -4,6 +4,7 @@ HEAD /blobs/{sha256}            200 if stored, else 404
 PUT  /blobs/{sha256}            stream the bytes
 POST /blobs/{sha256}/upload     UploadRequest -> UploadTicket: where to PUT, which for S3 is a presigned address
 POST /blobs/{sha256}/complete   after a presigned PUT: the gateway checks the hash and only then stores the blob
+POST /blobs/{sha256}/check      a download did not match its name: hash the stored blob, and drop it if damaged
 POST /jobs                      JobRequest -> Job; a repeated `Idempotency-Key` header returns the same job
 GET  /jobs                      ?state= &target= &q= &limit= &cursor= -> JobPage, newest first
 GET  /jobs/{id}                 -> Job, with an ETag; with `If-None-Match` and ?wait=SECONDS, a long poll
@@ -22,7 +23,7 @@ from datetime import datetime
 from enum import Enum
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from enginesmith_shared.captures import CaptureReport
 from enginesmith_shared.manifest import Manifest
@@ -31,6 +32,10 @@ from enginesmith_shared.signature import InputRange
 from enginesmith_shared.targets import Precision
 
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+ByteCount = Annotated[int, Field(ge=0, lt=2**62)]
+Label = Annotated[str, Field(min_length=1, max_length=300, pattern=r"^[^\x00-\x1f]*$")]
+MAX_WAIT_SECONDS = 60
+"""The longest that a long poll is held, whatever it asks for."""
 
 
 class JobState(str, Enum):
@@ -56,10 +61,12 @@ class Problem(Record):
     detail: str
     code: str
     hint: str | None = None
+    missing: tuple[Sha256, ...] | None = None
+    """With `blobs_missing` and `not_cached`: what to upload before asking again."""
 
 
 class UploadRequest(Record):
-    size: int = Field(ge=0)
+    size: ByteCount
 
 
 class UploadTicket(Record):
@@ -87,10 +94,14 @@ class BuildSpec(BuildOptions):
 
 
 class JobRequest(BuildSpec):
-    name: str | None = None
+    model_config = ConfigDict(extra="forbid")  # an option that was ignored would build the wrong engine
+
+    name: str | None = Field(default=None, max_length=1000)
     priority: int = Field(default=5, ge=0, le=9)
     """9 goes first."""
     cache: bool = True
+    cached_only: bool = False
+    """Refuse with `not_cached` rather than start a build. A finished or running identical build is still taken."""
     wait_for_worker: bool = False
     """Queue the job even if no live worker takes its target."""
     ignore_memory: bool = False
@@ -105,7 +116,7 @@ class JobError(Record):
 
 class Artifact(Record):
     sha256: Sha256
-    size: int = Field(ge=0)
+    size: ByteCount
 
 
 class JobEvent(Record):
@@ -157,12 +168,12 @@ class JobReport(Record):
 
 
 class WorkerTarget(Record):
-    target: str
+    target: Label
     """A canonical name that jobs may ask for; `sm_87`, `sm_87-trt10` and `sm_87-trt10.3` are announced apart."""
-    builder: str
+    builder: Label
     """The builder and its exact version and platform, which is part of the cache key."""
     device: str
-    memory_bytes: int | None = None
+    memory_bytes: ByteCount | None = None
     """Of the device that will run the engine; None where the worker builds without it."""
 
 

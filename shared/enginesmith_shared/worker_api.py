@@ -1,19 +1,20 @@
 """The internal protocol between workers and the gateway, under `/internal/v1`.
 
 POST /workers/announce        Announcement -> Terms; repeated as the worker's heartbeat
-POST /workers/leave           Announcement; the worker is gone
+POST /workers/leave           Announcement; the worker is gone, and a build that it held is queued again at once
 POST /claims                  Claim -> Lease, or 204 when there is nothing to build
 POST /builds/{id}/heartbeat   Heartbeat -> 204; renews the lease. 409: it is lost or cancelled, so stop
 POST /builds/{id}/finish      Finish -> 204; safe to repeat. 409: the lease is lost and nothing was published
 GET  /blobs/{sha256}          the bytes, with Range support; a redirect for S3
-POST /blobs/{sha256}/check    a download did not match its name: hash the stored blob, and drop it if damaged
 
-Workers upload through the public `/v1/blobs` routes.
+Workers upload, and report damage, through the public `/v1/blobs` routes.
 """
 
 from __future__ import annotations
 
-from enginesmith_shared.api import Artifact, BuildSpec, JobError, JobReport, Sha256, WorkerTarget
+from pydantic import Field
+
+from enginesmith_shared.api import Artifact, BuildSpec, JobError, JobReport, Label, Sha256, WorkerTarget
 from enginesmith_shared.records import Record
 
 PROTOCOL_VERSION = 1
@@ -21,20 +22,23 @@ PREFIX = f"/internal/v{PROTOCOL_VERSION}"
 
 
 class Announcement(Record):
-    name: str
-    version: str
+    name: Label
+    version: Label
     targets: tuple[WorkerTarget, ...]
     draining: bool = False
 
 
 class Terms(Record):
     lease_seconds: float
+    """Announce, and renew a lease, at least three times in this period."""
+    work_waiting: bool = False
+    """Whether a claim would get a build now, which keeps a fleet working while its broker is down."""
 
 
 class Claim(Record):
     """The gateway hands out the most urgent build that this worker can take, whichever job rang the bell."""
 
-    worker: str
+    worker: Label
     token: str
     """A fresh secret that becomes the lease's token, so a claim whose answer was lost can be repeated."""
 
@@ -51,7 +55,7 @@ class Lease(Record):
 class Heartbeat(Record):
     token: str
     stage: str | None = None
-    log_offset: int = 0
+    log_offset: int = Field(default=0, ge=0, lt=2**30)
     """How many lines of this attempt came before `log`, so that a repeat adds none twice."""
     log: tuple[str, ...] = ()
 
