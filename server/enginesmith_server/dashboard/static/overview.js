@@ -1,0 +1,90 @@
+// The overview: the fleet's state at a glance.
+
+import { poll, resource } from "./api.js";
+import { badge, card, empty, h, show, slot, table } from "./dom.js";
+import { ago, bytes, count, duration } from "./format.js";
+import { jobLink, jobTable, noJobsYet } from "./jobs.js";
+
+const REFRESH_MS = 2000;
+
+function figures(overview, workers) {
+  const total = (key) => overview.targets.reduce((sum, target) => sum + target[key], 0);
+  const tile = (label, value, detail, tone = "") =>
+    h("div", { class: `card tile ${tone}` }, h("span", {}, label), h("strong", {}, value), h("small", {}, detail));
+  const wait = Math.max(0, ...overview.targets.map((target) => target.longest_wait_seconds ?? 0));
+  const live = workers.filter((worker) => worker.live).length;
+  const { submitted, cache_hits: hits, failed } = overview;
+  const lately = `in ${overview.window_hours} h`;
+  return h("div", { class: "tiles" },
+    tile("Queued", count(total("queued")), total("queued") ? `longest wait ${duration(wait)}` : "nothing waiting"),
+    tile("Running", count(total("running")), `on ${live} live worker${live === 1 ? "" : "s"}`),
+    tile("Failed", count(failed), `of ${count(submitted)} ${lately}`, failed ? "failed" : ""),
+    tile("Cache hit rate", submitted ? `${Math.round((100 * hits) / submitted)}%` : "–",
+      `${count(hits)} of ${count(submitted)} ${lately}`));
+}
+
+function queues(targets) {
+  if (!targets.length) return empty("No queues", "A target appears here once a worker announces it.");
+  const busiestFirst = targets.toSorted((a, b) => b.queued + b.running - (a.queued + a.running));
+  return table([
+    ["Target", (each) => h("a", { href: `#/jobs?${new URLSearchParams({ target: each.target })}` }, each.target), "nowrap"],
+    ["Workers", (each) => each.workers || badge("none", "failed"), "number"],
+    ["Queued", (each) => count(each.queued), "number"],
+    ["Running", (each) => count(each.running), "number wide"],
+    ["Longest wait", (each) => duration(each.longest_wait_seconds), "number"],
+  ], busiestFirst);
+}
+
+function workerState(worker) {
+  if (!worker.live) return badge("lost", "failed");
+  if (worker.draining) return badge("draining", "queued");
+  if (worker.job) return h("a", { href: `#/jobs/${encodeURIComponent(worker.job)}` }, badge("building", "running"));
+  return badge("idle", "succeeded");
+}
+
+function fleet(workers) {
+  if (!workers.length) return empty("No workers", "Start one with ", h("code", {}, "enginesmith worker"), ".");
+  const devices = (worker) => {
+    const names = worker.targets.map((each) => [each.device, bytes(each.memory_bytes)].filter(Boolean).join(", "));
+    return [...new Set(names)].map((name) => h("small", {}, name));
+  };
+  return table([
+    ["Worker and device", (worker) => [worker.name, devices(worker)], "name"],
+    ["State", workerState],
+    ["Heartbeat", (worker) => ago(worker.last_heartbeat), "number"],
+  ], workers);
+}
+
+function failures(jobs) {
+  if (!jobs.length) return empty("No failures", "Jobs that fail are listed here with their cause.");
+  return table([
+    ["Job", jobLink, "name"],
+    ["Cause", (job) => h("span", { class: "cause" }, job.error?.message ?? "")],
+    ["Failed", (job) => ago(job.finished_at ?? job.created_at), "number wide"],
+  ], jobs);
+}
+
+export function overviewView(signal, refused) {
+  const [tiles, byTarget, workers, recent, failed] = Array.from({ length: 5 }, slot);
+  const sources = [
+    resource("overview", signal),
+    resource("workers", signal),
+    resource("jobs", signal, { limit: 8 }),
+    resource("jobs", signal, { limit: 5, state: "failed" }),
+  ];
+  poll(signal, REFRESH_MS, async () => {
+    const [overview, workerList, latest, latestFailed] = await Promise.all(sources.map((source) => source()));
+    show(tiles, figures(overview, workerList));
+    show(byTarget, queues(overview.targets));
+    show(workers, fleet(workerList));
+    show(recent, latest.jobs.length ? jobTable(latest.jobs) : noJobsYet());
+    show(failed, failures(latestFailed.jobs));
+  }, refused);
+  return [
+    h("h1", {}, "Overview"),
+    tiles,
+    card(["Recent jobs", h("a", { href: "#/jobs" }, "All jobs")], recent),
+    h("div", { class: "columns" }, card("Queues", byTarget), card("Workers", workers)),
+    card(["Recent failures", h("a", { href: "#/jobs?state=failed" }, "All failures")], failed),
+  ];
+}

@@ -1,0 +1,46 @@
+// The plot of latency against input size.
+
+import { svg } from "./dom.js";
+import { count, milliseconds } from "./format.js";
+
+const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [480, 240, 58, 452, 28, 196];
+const LABEL_WIDTH = 46;
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+
+/** Round ticks from zero to `largest` or just beyond, and the pixel at which a value lies. */
+function axis(largest, start, end) {
+  const span = largest || 1;
+  const power = 10 ** Math.floor(Math.log10(span / 5));
+  const step = [1, 2, 5, 10].map((factor) => factor * power).find((size) => span / size <= 5);
+  const ticks = Array.from({ length: Math.ceil(span / step) + 1 }, (_, index) => index * step);
+  return [ticks, (value) => (start + ((end - start) * value) / ticks.at(-1)).toFixed(1)];
+}
+
+export function latencyPlot(samples, sizeName) {
+  const points = samples.toSorted((a, b) => a.size - b.size);
+  const [xTicks, x] = axis(points.at(-1).size, LEFT, RIGHT);
+  const [yTicks, y] = axis(Math.max(...points.map((point) => point.p99)), BOTTOM, TOP);
+  const text = (left, top, anchor, content) => svg("text", { x: left, y: top, "text-anchor": anchor }, content);
+  const describe = (point) =>
+    `${point.label}, ${sizeName} ${count(point.size)}: p50 ${milliseconds(point.p50)} ms, p99 ${milliseconds(point.p99)} ms`;
+  let labelledAt = -Infinity;
+  const mark = (point) => {
+    const hasRoom = x(point.size) - labelledAt > LABEL_WIDTH;
+    if (hasRoom) labelledAt = x(point.size);
+    return [
+      svg("line", { class: "whisker", x1: x(point.size), x2: x(point.size), y1: y(point.p50), y2: y(point.p99) }),
+      svg("circle", { cx: x(point.size), cy: y(point.p50), r: 4 }, svg("title", {}, describe(point))),
+      hasRoom && text(x(point.size), y(point.p99) - 9, "middle", point.label),
+    ];
+  };
+  return svg("svg", { class: "plot", viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": points.map(describe).join("; ") },
+    yTicks.map((tick) => [
+      svg("line", { x1: LEFT, x2: RIGHT, y1: y(tick), y2: y(tick) }),
+      text(LEFT - 12, Number(y(tick)) + 4, "end", compact.format(tick)),
+    ]),
+    xTicks.filter(Number.isInteger).map((tick) => text(x(tick), BOTTOM + 18, "middle", compact.format(tick))),
+    text(LEFT - 12, TOP - 14, "end", "ms"),
+    text((LEFT + RIGHT) / 2, HEIGHT - 6, "middle", sizeName),
+    svg("polyline", { points: points.map((point) => `${x(point.size)},${y(point.p50)}`).join(" ") }),
+    points.map(mark));
+}
