@@ -1,0 +1,168 @@
+"""Writing ONNX nodes as expressions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import ArrayLike
+
+INT32, INT64, BOOL = ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL
+END = 2**31 - 1
+"""The stop of a slice that runs to the end."""
+_PREDICATES = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+
+
+class Writer:
+    """Collects nodes. Each is named after the place given to `begin` and carries its metadata."""
+
+    def __init__(self) -> None:
+        self._nodes: list[ir.Node] = []
+        self._count = 0
+        self._prefix = ""
+        self._metadata: Mapping[str, str] = {}
+
+    def begin(self, prefix: str, metadata: Mapping[str, str]) -> None:
+        self._prefix, self._metadata = prefix, metadata
+
+    def take(self) -> list[ir.Node]:
+        """The nodes written since the last call."""
+        nodes, self._nodes = self._nodes, []
+        return nodes
+
+    def node(
+        self,
+        op_type: str,
+        inputs: Sequence[Tensor | None],
+        dtypes: Sequence[ir.DataType | None],
+        attributes: Mapping[str, Any],
+    ) -> list[Tensor]:
+        self._count += 1
+        name = f"{self._prefix}/{op_type}_{self._count}"
+        outputs = [
+            ir.Value(name=f"{name}.{index}", type=None if dtype is None else ir.TensorType(dtype))
+            for index, dtype in enumerate(dtypes)
+        ]
+        values = [None if tensor is None else tensor.value for tensor in inputs]
+        attrs = ir.convenience.convert_attributes(attributes)
+        self._nodes.append(
+            ir.Node("", op_type, values, attrs, outputs=outputs, name=name, metadata_props=dict(self._metadata))
+        )
+        return [Tensor(self, value) for value in outputs]
+
+    def constant(self, values: ArrayLike, dtype: ir.DataType = INT64) -> Tensor:
+        return self.node("Constant", [], [dtype], {"value": ir.tensor(np.asarray(values, dtype.numpy()))})[0]
+
+    def full(self, shape: Tensor | Sequence[int], fill: int = 0, dtype: ir.DataType = INT32) -> Tensor:
+        sizes = shape if isinstance(shape, Tensor) else self.constant(shape)
+        return self.node("ConstantOfShape", [sizes], [dtype], {"value": ir.tensor(np.full(1, fill, dtype.numpy()))})[0]
+
+
+class Tensor:
+    """An ONNX value with NumPy's operators. Plain numbers and arrays become constants of its type."""
+
+    def __init__(self, writer: Writer, value: ir.Value) -> None:
+        self.writer = writer
+        self.value = value
+
+    @property
+    def dtype(self) -> ir.DataType:
+        assert self.value.dtype is not None, f"{self.value.name} has no type"
+        return self.value.dtype
+
+    def op(self, op_type: str, *others: Tensor | None, dtype: ir.DataType | None = None, **attributes: Any) -> Tensor:
+        """Apply an operator that has one output, with this tensor as its first input."""
+        dtype = BOOL if op_type in _PREDICATES else dtype or self.value.dtype
+        return self.writer.node(op_type, [self, *others], [dtype], attributes)[0]
+
+    def like(self, other: Operand) -> Tensor:
+        return other if isinstance(other, Tensor) else self.writer.constant(other, self.dtype)
+
+    def __add__(self, other: Operand) -> Tensor:
+        return self.op("Add", self.like(other))
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return self.op("Sub", self.like(other))
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return self.op("Mul", self.like(other))
+
+    def __floordiv__(self, other: Operand) -> Tensor:
+        """Runtimes round a negative quotient differently, so do not rely on one."""
+        return self.op("Div", self.like(other))
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return self.op("Less", self.like(other))
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return self.op("Greater", self.like(other))
+
+    def __and__(self, other: Tensor) -> Tensor:
+        return self.op("And", other)
+
+    def __invert__(self) -> Tensor:
+        return self.op("Not")
+
+    def equals(self, other: Operand) -> Tensor:
+        return self.op("Equal", self.like(other))
+
+    def divmod(self, divisor: int) -> tuple[Tensor, Tensor]:
+        quotient = self // divisor
+        return quotient, self - quotient * divisor
+
+    def where(self, condition: Tensor, otherwise: Operand) -> Tensor:
+        """This tensor where `condition` holds."""
+        return condition.op("Where", self, self.like(otherwise), dtype=self.dtype)
+
+    def cast(self, dtype: ir.DataType) -> Tensor:
+        return self if dtype == self.value.dtype else self.op("Cast", dtype=dtype, to=int(dtype))
+
+    def length(self, axis: int = 0) -> Tensor:
+        """The size of one axis, as int64[1]."""
+        return self.op("Shape", dtype=INT64, start=axis, end=axis + 1)
+
+    def arange(self, start: int = 0) -> Tensor:
+        """As many consecutive int32 values as this int64[1] says."""
+        stop = self.op("Squeeze").cast(INT32) + start
+        return stop.like(start).op("Range", stop, stop.like(1))
+
+    def concat(self, *others: Operand, axis: int = 0) -> Tensor:
+        return self.op("Concat", *map(self.like, others), axis=axis)
+
+    def reshape(self, *shape: int) -> Tensor:
+        return self.op("Reshape", self.writer.constant(shape))
+
+    def unsqueeze(self, *axes: int) -> Tensor:
+        return self.op("Unsqueeze", self.writer.constant(axes)) if axes else self
+
+    def column(self, index: int) -> Tensor:
+        return self.op("Gather", self.writer.constant(index), axis=1)
+
+    def slice(self, start: int, stop: Tensor | int = END) -> Tensor:
+        """A run of rows."""
+        starts = self.writer.constant([start])
+        stops = stop if isinstance(stop, Tensor) else self.writer.constant([stop])
+        return self.op("Slice", starts, stops, self.writer.constant([0]))
+
+    def reduce(self, op_type: str, axis: int, *, keep: bool = False) -> Tensor:
+        return self.op(op_type, self.writer.constant([axis]), keepdims=int(keep))
+
+    def count(self) -> Tensor:
+        """How many of a vector of bools are true, as int64[1]."""
+        return self.cast(INT32).reduce("ReduceSum", 0, keep=True).cast(INT64)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return self.op("Gather", indices, axis=0)
+
+    def pick(self, indices: Tensor) -> Tensor:
+        """`rows` for two vectors, which ONNX Runtime does several times faster this way."""
+        return self.op("GatherElements", indices, axis=0)
+
+    def put(self, indices: Tensor, updates: Tensor) -> Tensor:
+        """A copy with `updates` written along axis 0. Where an index repeats, any one of its updates wins."""
+        return self.op("ScatterElements", indices, updates, axis=0)
+
+
+Operand = Tensor | ArrayLike
