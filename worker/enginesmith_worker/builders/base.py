@@ -1,0 +1,56 @@
+"""The contract between a build and a backend."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from enginesmith_shared.api import WorkerTarget
+from enginesmith_shared.manifest import BuiltBy, MemoryFigures
+from enginesmith_shared.samples import Sample
+from enginesmith_shared.signature import Signature
+from enginesmith_shared.targets import Target
+
+
+@dataclass(frozen=True)
+class BuildTask:
+    graph: Path
+    """An ONNX file of standard operators, already in its precision. Weights over 2 GB are in `<graph>.data`."""
+    signature: Signature
+    samples: Sequence[Sample]
+    target: Target
+    folder: Path
+    """Every file written here becomes a member of the bundle."""
+    timing_cache: Path | None = None
+    gpu: int | None = None
+    on_progress: Callable[[str], None] = lambda text: None
+
+
+@dataclass(frozen=True)
+class Built:
+    engine: str
+    """The name of the file to load, in the task's folder."""
+    signature: Signature
+    """The task's, with any limit that only the builder could find."""
+    memory: MemoryFigures | None = None
+    notices: tuple[str, ...] = ()
+
+
+class Builder(ABC):
+    @abstractmethod
+    def preload(self) -> None:
+        """Import what a build needs, without initialising CUDA. Raises `EnginesmithError` if it is not installed."""
+
+    @abstractmethod
+    def targets(self, gpu: int | None) -> list[WorkerTarget]:
+        """What this machine builds for with that GPU. Raises `EnginesmithError` if the backend is not installed."""
+
+    @abstractmethod
+    def describe(self, target: Target, gpu: int | None) -> BuiltBy:
+        """What a build would record of itself. Raises `BuildError` for a target that this machine cannot build."""
+
+    @abstractmethod
+    def build(self, task: BuildTask) -> Built:
+        """Raises `BuildError`, naming the node where the backend does, for a graph that it refuses."""

@@ -1,0 +1,153 @@
+"""Which targets TensorRT builds for here, and the build itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from enginesmith_runtime.devices import Gpu, find_gpus, platform_name
+from enginesmith_runtime.trt.cuda import Driver
+from enginesmith_runtime.trt.library import PRODUCTS, load_tensorrt
+from enginesmith_shared.api import WorkerTarget
+from enginesmith_shared.errors import BuildError
+from enginesmith_shared.files import whole_file
+from enginesmith_shared.manifest import BuiltBy
+from enginesmith_shared.targets import RTX_SMS, Backend, Target
+from enginesmith_worker.build_log import log
+from enginesmith_worker.builders.base import Builder, BuildTask, Built
+from enginesmith_worker.builders.trt.messages import Messages, progress_monitor
+from enginesmith_worker.builders.trt.network import add_profiles, bound_shape_inputs, parse_graph
+
+ENGINE = "model.engine"
+_PORTABLE_SMS = tuple(sm for sm in RTX_SMS if sm >= 80)
+"""What TensorRT for RTX builds for by default. Adding Turing would slow the engine on all the others."""
+
+
+class TensorRTBuilder(Builder):
+    def __init__(self, backend: Backend) -> None:
+        self.backend: Backend = backend
+
+    def preload(self) -> None:
+        load_tensorrt(self.backend)
+
+    def targets(self, gpu: int | None) -> list[WorkerTarget]:
+        device = _find_gpu(gpu)
+        if self.backend == "tensorrt" and device is None:
+            return []
+        version = load_tensorrt(self.backend).__version__
+        builder = f"{PRODUCTS[self.backend]} {version} {platform_name()}"
+        announced = []
+        for target in self._buildable(version, device):
+            runs_on = device if device and device.sm in _capabilities(target) else None
+            announced.append(
+                WorkerTarget(
+                    target=str(target),
+                    builder=builder,
+                    device=runs_on.name if runs_on else "no GPU (builds only)",
+                    memory_bytes=runs_on.memory_bytes if runs_on else None,
+                )
+            )
+        return announced
+
+    def describe(self, target: Target, gpu: int | None) -> BuiltBy:
+        version, device = load_tensorrt(self.backend).__version__, _find_gpu(gpu)
+        if target not in self._buildable(version, device):
+            found = f"{device.name} (sm_{device.sm})" if device else "no GPU"
+            raise BuildError(
+                f"this worker cannot build for {target}: it has {PRODUCTS[self.backend]} {version} and {found}",
+                "start a worker on that GPU and release; enginesmith targets lists what the live ones build for",
+            )
+        return BuiltBy(
+            backend=self.backend,
+            version=version,
+            platform=platform_name(),
+            device=device.name if device and self.backend == "tensorrt" else None,
+            compute_capabilities=_capabilities(target),
+        )
+
+    def _buildable(self, version: str, device: Gpu | None) -> list[Target]:
+        if self.backend == "rtx":
+            return [Target("rtx", sm) for sm in (None, *RTX_SMS)]
+        major, minor = version.split(".")[:2]
+        return [Target("tensorrt", device.sm, each) for each in (None, major, f"{major}.{minor}")] if device else []
+
+    def build(self, task: BuildTask) -> Built:
+        trt = load_tensorrt(self.backend)
+        with _on_gpu(_find_gpu(task.gpu)), Messages(trt, PRODUCTS[self.backend]) as messages:
+            builder = trt.Builder(messages.native)
+            network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+            messages.require(network is not None, "create a network")
+            parser = trt.OnnxParser(network, messages.native)  # owns the weights, so it outlives the build
+            parse_graph(parser, network, task, messages)
+            signature, notices = bound_shape_inputs(network, task.signature, task.samples)
+
+            config = self._configure(trt, builder, task.target, messages)
+            add_profiles(builder, config, network, signature, messages)
+            cache_file = task.timing_cache if self.backend == "tensorrt" else None  # RTX times no kernels
+            cache = _attach_timing_cache(config, cache_file, messages) if cache_file else None
+            monitor = progress_monitor(trt, task.on_progress)
+            config.progress_monitor = monitor
+
+            plan = builder.build_serialized_network(network, config)
+            messages.require(plan is not None, "build the engine")
+            (task.folder / ENGINE).write_bytes(plan)
+            if cache_file and cache is not None:
+                _save_timing_cache(cache, cache_file)
+            return Built(ENGINE, signature, messages.memory(), tuple(notices))
+
+    def _configure(self, trt: Any, builder: Any, target: Target, messages: Messages) -> Any:
+        config = builder.create_builder_config()
+        messages.require(config is not None, "create a builder configuration")
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+        # TF32 has the ten mantissa bits of fp16, which would undo a node's being kept in fp32.
+        config.clear_flag(trt.BuilderFlag.TF32)
+        if self.backend == "rtx" and target.sm:
+            config.num_compute_capabilities = 1
+            capability = getattr(trt.ComputeCapability, f"SM{target.sm}")
+            messages.require(config.set_compute_capability(capability, 0), f"build for sm_{target.sm}")
+        return config
+
+
+def _capabilities(target: Target) -> tuple[int, ...]:
+    return (target.sm,) if target.sm else _PORTABLE_SMS
+
+
+def _find_gpu(index: int | None) -> Gpu | None:
+    return None if index is None else next((gpu for gpu in find_gpus() if gpu.index == index), None)
+
+
+@contextmanager
+def _on_gpu(gpu: Gpu | None) -> Iterator[None]:
+    """TensorRT builds on the thread's current GPU."""
+    if gpu is None:
+        yield
+        return
+    driver = Driver()
+    device = driver.call("cuDeviceGet", gpu.index)
+    driver.call("cuCtxPushCurrent", driver.call("cuDevicePrimaryCtxRetain", device))
+    try:
+        yield
+    finally:
+        driver.call("cuCtxPopCurrent")  # not released: TensorRT's objects may outlive this block
+
+
+def _attach_timing_cache(config: Any, file: Path, messages: Messages) -> Any:
+    """A cache that is damaged, or from another GPU or release, only costs time: the build starts an empty one."""
+    stored = file.read_bytes() if file.is_file() else b""
+    for content in (stored, b"") if stored else (b"",):
+        cache = config.create_timing_cache(content)
+        if cache is not None and config.set_timing_cache(cache, False):
+            return cache
+        log.warning("the timing cache cannot be used: %s", messages.take_errors())
+    return None
+
+
+def _save_timing_cache(cache: Any, file: Path) -> None:
+    content = cache.serialize()
+    if content is None:
+        log.warning("the timing cache cannot be saved")
+        return
+    with whole_file(file) as staged:
+        staged.write_bytes(content)

@@ -1,0 +1,83 @@
+"""What TensorRT says during a build: its log, its reasons for failing, its memory figures and its progress."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Callable
+from typing import Any
+
+from enginesmith_runtime.trt.library import TensorRTLogger
+from enginesmith_shared.errors import BuildError
+from enginesmith_shared.manifest import MemoryFigures
+from enginesmith_worker.build_log import log
+
+_FIGURE = re.compile(r"(Total Weights|Total Activation|Max Scratch) Memory: (\d+)")
+_FIGURE_NAMES = {"Total Weights": "weights", "Total Activation": "activations", "Max Scratch": "scratch"}
+_NO_DRIVER = re.compile(r"(CUDA|Cuda Runtime).*(error:? 35|driver version is insufficient)", re.IGNORECASE)
+"""TensorRT for RTX reports this as an error on a machine with no GPU, and then builds as usual."""
+_ERRORS_SHOWN = 3
+
+
+class Messages:
+    """A context in which TensorRT's messages go to the build's log."""
+
+    def __init__(self, trt: Any, product: str) -> None:
+        self.product = product
+        self._figures: dict[str, int] = {}
+        self._log = log.getChild("tensorrt")
+        self._logger = TensorRTLogger(trt, self._log)
+        self.native = self._logger.native
+
+    def __enter__(self) -> Messages:
+        self._log.addFilter(self._read)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._log.removeFilter(self._read)
+
+    def _read(self, record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        if match := _FIGURE.search(message):
+            name = _FIGURE_NAMES[match[1]]
+            self._figures[name] = max(self._figures.get(name, 0), int(match[2]))  # one figure for each profile
+        return not _NO_DRIVER.search(message)
+
+    def memory(self) -> MemoryFigures | None:
+        """As logged. TensorRT counts the scratch within the activations."""
+        return MemoryFigures(**self._figures) if self._figures else None
+
+    def take_errors(self) -> str:
+        errors = [error for error in self._logger.take_errors() if not _NO_DRIVER.search(error)]
+        return "; ".join(list(dict.fromkeys(errors))[:_ERRORS_SHOWN]) or "it gave no reason"
+
+    def require(self, succeeded: bool, action: str) -> None:
+        """TensorRT fails by returning None, False or -1, and tells only its logger why."""
+        if not succeeded:
+            raise BuildError(
+                f"{self.product} could not {action}: {self.take_errors()}",
+                "the job's log has every message; enginesmith inspect --arch-spec shows what the target cannot take",
+            )
+
+
+def progress_monitor(trt: Any, report: Callable[[str], None]) -> Any:
+    """Reports the steps of the outermost phase. TensorRT calls it from several threads."""
+    outermost: dict[str, int] = {}
+
+    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+        def __init__(self) -> None:
+            trt.IProgressMonitor.__init__(self)
+
+        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+            if parent_phase is None:
+                outermost[phase_name] = num_steps
+
+        def step_complete(self, phase_name: str, step: int) -> bool:
+            if steps := outermost.get(phase_name):
+                report(f"{step + 1}/{steps}")
+            return True  # False would cancel the build
+
+        def phase_finish(self, phase_name: str) -> None:
+            outermost.pop(phase_name, None)
+
+    return Monitor()

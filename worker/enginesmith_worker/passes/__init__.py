@@ -1,0 +1,37 @@
+"""The graph passes between the uploaded ONNX and the graph that a builder is given.
+
+Each pass edits the model in place, and its docstring says what it needs and what it leaves. None reads the weights.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from enginesmith_shared import sparse
+from enginesmith_shared.signature import Signature
+from enginesmith_shared.targets import Backend, Precision
+from enginesmith_worker.passes.inputs import declare_inputs
+from enginesmith_worker.passes.opset import raise_opset
+from enginesmith_worker.passes.structure import flatten
+from enginesmith_worker.passes.tensorrt import drop_default_reductions, narrow_float64
+
+_OLDEST_OPSET: dict[Precision, int] = {
+    "fp32": 7,  # the oldest that ONNX Runtime and TensorRT read
+    "fp16": 7,
+    "int8": 13,  # scales for each channel
+    "bf16": 22,  # convolution and pooling in bfloat16
+}
+
+
+def normalise(model: ir.Model, signature: Signature, backend: Backend, precision: Precision) -> list[str]:
+    """Leaves one sorted graph of named standard operators, ready for `precision`. Returns notices for the user."""
+    declare_inputs(model, signature)
+    sparse.lower(model, backend, precision)
+    flatten(model)
+    raise_opset(model, _OLDEST_OPSET[precision])
+    common.NameFixPass()(model)
+    if backend == "cpu":
+        return []
+    drop_default_reductions(model)
+    return narrow_float64(model)
