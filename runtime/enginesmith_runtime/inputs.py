@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
 import numpy as np
 
 from enginesmith_runtime.runner import DeviceArray, Feeds
@@ -98,13 +99,15 @@ class _Input:
         dtype = np.dtype(interface["typestr"])
         if str(getattr(value, "dtype", "")).endswith("bfloat16"):  # the interface has no letter for it
             dtype = np.dtype("bfloat16")
-        strides = interface.get("strides")
+        shape, strides, stream = tuple(interface["shape"]), interface.get("strides"), interface.get("stream")
+        if _is_torch_tensor(value):  # PyTorch names no stream
+            stream = sys.modules["torch"].cuda.current_stream(value.device).cuda_stream
         return DeviceArray(
             address=interface["data"][0],
-            shape=tuple(interface["shape"]),
+            shape=shape,
             dtype=dtype,
-            strides=tuple(strides) if strides else None,
-            stream=interface.get("stream"),
+            strides=None if not strides or _in_c_order(shape, strides, dtype.itemsize) else tuple(strides),
+            stream=stream,
             owner=value,
         )
 
@@ -153,8 +156,13 @@ class _Input:
                 )
 
 
+def _in_c_order(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+    return all(size == 1 or strides[axis] == math.prod(shape[axis + 1 :]) * itemsize for axis, size in enumerate(shape))
+
+
 def _is_torch_tensor(value: Any) -> bool:
-    return hasattr(value, "detach") and hasattr(value, "numpy")
+    """Without importing PyTorch: where there is a tensor, it is imported already."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _from_torch(tensor: Any) -> Array:

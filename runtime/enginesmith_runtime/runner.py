@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
 import numpy as np
 
 from enginesmith_shared.errors import ExecutionError
@@ -26,6 +28,10 @@ class DeviceArray:
     """The stream that may still be writing it, where its maker names one."""
     owner: object
     """Keeps the memory alive."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 Feeds = Mapping[str, Array | DeviceArray]

@@ -15,8 +15,8 @@ _MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 _LEVELS = {"INTERNAL_ERROR": logging.ERROR, "ERROR": logging.ERROR, "WARNING": logging.WARNING, "INFO": logging.INFO}
 _REMEMBERED_ERRORS = 20
 
-_log = logging.getLogger("enginesmith.runtime")
-_log.addHandler(logging.NullHandler())
+log = logging.getLogger("enginesmith.runtime")
+log.addHandler(logging.NullHandler())
 
 
 def load_tensorrt(backend: Backend) -> Any:
@@ -33,7 +33,7 @@ class TensorRTLogger:
     Give `native` to TensorRT, and keep this object for as long as anything made with it lives.
     """
 
-    def __init__(self, trt: Any, log: logging.Logger = _log) -> None:
+    def __init__(self, trt: Any, log: logging.Logger = log) -> None:
         errors: deque[str] = deque(maxlen=_REMEMBERED_ERRORS)
 
         class Native(trt.ILogger):  # type: ignore[misc]

@@ -1,0 +1,76 @@
+"""A deserialized TensorRT plan. What differs between TensorRT and TensorRT for RTX is kept here."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from enginesmith_runtime.trt.library import PRODUCTS, TensorRTLogger, load_tensorrt
+from enginesmith_shared.errors import ExecutionError
+from enginesmith_shared.targets import Backend
+
+
+class Plan:
+    def __init__(self, backend: Backend, path: Path) -> None:
+        self.trt = load_tensorrt(backend)
+        self.product = f"{PRODUCTS[backend]} {self.trt.__version__}"
+        self.is_rtx = backend == "rtx"
+        self.logger = TensorRTLogger(self.trt)
+        self._runtime = self.trt.Runtime(self.logger.native)
+        self.engine = self.require("load the engine", self._runtime.deserialize_cuda_engine, path.read_bytes())
+        # TensorRT for RTX compiles kernels for each context. It keeps neither of these two alive itself.
+        self._config: Any = None
+        self._kernel_cache: Any = None
+        if self.is_rtx:
+            self._config = self.require("create a runtime config", self.engine.create_runtime_config)
+            self._kernel_cache = self.require("create a kernel cache", self._config.create_runtime_cache)
+            self.require("use its kernel cache", self._config.set_runtime_cache, self._kernel_cache)
+
+    def require(self, action: str, call: Callable[..., Any], *args: Any) -> Any:
+        """Make a TensorRT call. Some fail with False or None and some by raising; all give the cause to the logger."""
+        try:
+            result = call(*args)
+        except RuntimeError as error:
+            raise self.failure(action, str(error)) from error
+        if result is None or result is False:
+            raise self.failure(action)
+        return result
+
+    def failure(self, action: str, cause: str = "it gave no reason") -> ExecutionError:
+        return ExecutionError(
+            f"{self.product} could not {action}: {'; '.join(self.logger.take_errors()) or cause}",
+            "check the GPU's free memory; enginesmith doctor --self-test checks the driver, the GPU and TensorRT",
+        )
+
+    def create_context(self, *, cuda_graphs: bool, specialise_now: bool) -> Any:
+        """The options are for RTX. Without `specialise_now`, a new size runs general kernels while its own compile."""
+        if not self.is_rtx:
+            return self.require("create an execution context", self.engine.create_execution_context)
+        graphs, kernels = self.trt.CudaGraphStrategy, self.trt.DynamicShapesKernelSpecializationStrategy
+        self._config.cuda_graph_strategy = graphs.WHOLE_GRAPH_CAPTURE if cuda_graphs else graphs.DISABLED
+        self._config.dynamic_shapes_kernel_specialization_strategy = kernels.EAGER if specialise_now else kernels.LAZY
+        return self.require("create an execution context", self.engine.create_execution_context, self._config)
+
+    def aliased_input(self, output: str) -> str | None:
+        """The input that an output updates in place. TensorRT 10.3 has no such outputs, nor this question."""
+        ask = getattr(self.engine, "get_aliased_input_tensor", None)
+        return (ask(output) or None) if ask else None
+
+    def layer_types(self) -> dict[str, str]:
+        """By layer name; empty for a plan that was built without detailed verbosity, whose layers are bare names."""
+        inspector = self.require("inspect the engine", self.engine.create_engine_inspector)
+        text = self.require("list the layers", inspector.get_engine_information, self.trt.LayerInformationFormat.JSON)
+        try:
+            layers = json.loads(text, strict=False)["Layers"]
+        except (ValueError, KeyError):  # some releases do not escape names; the times are still worth having
+            return {}
+        return {layer["Name"]: layer.get("LayerType", "") for layer in layers if isinstance(layer, dict)}
+
+    def close(self) -> None:
+        """TensorRT's objects are destroyed with their last reference, and each before the one that made it."""
+        self._config = None
+        self._kernel_cache = None
+        self.engine = None
+        self._runtime = None

@@ -1,0 +1,169 @@
+"""The `tensorrt` and `rtx` backends."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from enginesmith_runtime.runner import Budget, DeviceArray, Feeds, Layer, closed_error
+from enginesmith_runtime.trt.callbacks import layer_profiler
+from enginesmith_runtime.trt.cuda import Driver
+from enginesmith_runtime.trt.execution import Execution
+from enginesmith_runtime.trt.graph import PLAIN_RUNS
+from enginesmith_runtime.trt.library import log
+from enginesmith_runtime.trt.plan import Plan
+from enginesmith_runtime.trt.stream import Stream
+from enginesmith_runtime.trt.tensors import list_tensors
+from enginesmith_shared.errors import ExecutionError
+from enginesmith_shared.npz import Array, Arrays
+from enginesmith_shared.targets import Backend
+from enginesmith_shared.timing import Latency
+
+# With a second run always queued, the GPU never waits for the host between two events.
+_RUNS_IN_FLIGHT = 2
+
+
+class TensorRTRunner:
+    """Has one execution context at a time, since each holds memory for the largest shapes. Calls take turns."""
+
+    example_budget = Budget(warm_up_seconds=0.2, seconds=3, min_runs=10, max_runs=100_000)  # trtexec's defaults
+    probe_budget = Budget(warm_up_seconds=0.2, seconds=0.5, min_runs=10, max_runs=100_000)
+
+    def __init__(self, backend: Backend, path: Path, *, gpu: int, cuda_graphs: bool) -> None:
+        self._lock = threading.Lock()
+        self._open = False
+        self._cuda_graphs = cuda_graphs
+        self._execution: Execution | None = None
+        driver = Driver(backend)
+        self.device = driver.device_name(gpu)
+        with ExitStack() as on_failure:
+            self._stream = Stream(driver, gpu)
+            on_failure.callback(self._stream.close)
+            with self._stream.current(), ExitStack() as unload:
+                self._plan = Plan(backend, path)
+                unload.callback(self._plan.close)
+                self._tensors = list_tensors(self._plan, self._stream)
+                self._events = [(self._stream.event(), self._stream.event()) for _ in range(_RUNS_IN_FLIGHT)]
+                self._replace_execution(cuda_graphs=cuda_graphs)
+                unload.pop_all()
+            on_failure.pop_all()
+        self._open = True
+        self.backend = self._plan.product
+        self.method = (
+            "GPU time between CUDA events, without transfers, "
+            + ("with CUDA graphs where the engine allows them" if cuda_graphs else "without CUDA graphs")
+            + (", kernels specialised for each shape" if self._plan.is_rtx else "")
+        )
+
+    def run(self, feeds: Feeds, profile: int) -> Arrays:
+        with self._turn():
+            execution = self._execution or self._replace_execution(cuda_graphs=self._cuda_graphs)
+            execution.bind(feeds, profile)
+            execution.launch()
+            return execution.results()
+
+    def download(self, array: DeviceArray) -> Array:
+        with self._turn():
+            return self._stream.download(array)
+
+    def time(self, feeds: Feeds, profile: int, budget: Budget) -> Latency:
+        with self._turn():
+            execution = self._execution
+            if execution is None or (self._plan.is_rtx and not execution.specialise_now):
+                execution = self._replace_execution(cuda_graphs=self._cuda_graphs, specialise_now=True)
+            execution.bind(feeds, profile)
+            runs = self._timed_runs(execution)
+            # However slow the engine, the warm-up takes in the run that records the graph.
+            _take(runs, budget.warm_up_seconds, PLAIN_RUNS + 1, sys.maxsize)
+            return Latency.of(_take(runs, budget.seconds, budget.min_runs, budget.max_runs))
+
+    def profile_layers(self, feeds: Feeds, profile: int, runs: int) -> list[Layer]:
+        """A profiler makes every run synchronous and sees nothing inside a graph, so it gets a context of its own."""
+        milliseconds: defaultdict[str, float] = defaultdict(float)
+        with self._turn():
+            execution = self._replace_execution(cuda_graphs=False, specialise_now=True)
+            try:
+                execution.bind(feeds, profile)
+                execution.launch()  # the first run sets things up, and is left out
+                execution.context.profiler = layer_profiler(self._plan.trt, milliseconds)
+                for _ in range(runs):
+                    execution.launch()
+            finally:
+                self._drop_execution()
+            types = self._plan.layer_types()
+        return [Layer(name, types.get(name, ""), total / runs) for name, total in milliseconds.items()]
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._open:
+                return
+            self._open = False
+            try:
+                with ExitStack() as in_reverse:
+                    in_reverse.callback(self._stream.close)
+                    in_reverse.enter_context(self._stream.current())
+                    in_reverse.callback(self._plan.close)
+                    self._drop_execution()
+            except ExecutionError as error:  # after a fault CUDA fails every call, and the fault was raised already
+                log.warning("the engine's GPU memory was not all freed: %s", error.message)
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self.close()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Sole use of the GPU objects. The stream is left idle whatever happens, so buffers can be reused."""
+        with self._lock:
+            if not self._open:
+                raise closed_error()
+            self._plan.logger.take_errors()  # stale ones would be blamed for the next failure
+            with self._stream.current():
+                try:
+                    yield
+                finally:
+                    self._stream.synchronize()
+
+    def _replace_execution(self, *, cuda_graphs: bool, specialise_now: bool = False) -> Execution:
+        self._drop_execution()
+        self._execution = Execution(
+            self._plan, self._stream, self._tensors, cuda_graphs=cuda_graphs, specialise_now=specialise_now
+        )
+        return self._execution
+
+    def _drop_execution(self) -> None:
+        execution, self._execution = self._execution, None
+        if execution:
+            try:
+                self._stream.synchronize()
+            finally:
+                execution.close()
+
+    def _timed_runs(self, execution: Execution) -> Iterator[float]:
+        """The milliseconds of run after run."""
+        call, stream = self._stream.driver.call, self._stream.handle
+        queued: deque[tuple[Any, Any]] = deque()
+        for start, stop in itertools.cycle(self._events):
+            call("cuEventRecord", start, stream)
+            execution.launch()
+            call("cuEventRecord", stop, stream)
+            queued.append((start, stop))
+            if len(queued) == _RUNS_IN_FLIGHT:
+                oldest = queued.popleft()
+                call("cuEventSynchronize", oldest[1])
+                yield call("cuEventElapsedTime", *oldest)
+
+
+def _take(runs: Iterator[float], seconds: float, min_runs: int, max_runs: int) -> list[float]:
+    times: list[float] = []
+    stop = time.perf_counter() + seconds
+    while len(times) < min_runs or (time.perf_counter() < stop and len(times) < max_runs):
+        times.append(next(runs))
+    return times

@@ -1,0 +1,126 @@
+"""A CUDA stream on one GPU, and the memory and events that are freed with it."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+from enginesmith_runtime.runner import DeviceArray
+from enginesmith_runtime.trt.cuda import Driver
+from enginesmith_shared.errors import InputError
+from enginesmith_shared.npz import Array
+
+_LEGACY_DEFAULT_STREAM = 1
+_GROWTH = 1.5
+
+
+class Buffer:
+    """Device or pinned host memory that only grows. Growing loses the content, so nothing queued may still use it."""
+
+    def __init__(self, driver: Driver, *, pinned: bool) -> None:
+        self._driver = driver
+        self._allocate, self._free = ("cuMemAllocHost", "cuMemFreeHost") if pinned else ("cuMemAlloc", "cuMemFree")
+        self._size = 0
+        self.address = 0
+
+    def reserve(self, size: int) -> int:
+        """The address of at least `size` bytes. It is never null, as TensorRT demands even of an empty tensor."""
+        if max(size, 1) > self._size:
+            size = max(size, 1, int(self._size * _GROWTH))
+            self.free()
+            self.address = int(self._driver.call(self._allocate, size))
+            self._size = size
+        return self.address
+
+    def view(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """Pinned memory as an array, valid until it grows."""
+        memory = (ctypes.c_byte * self._size).from_address(self.address)
+        return np.ndarray(shape, dtype, memory)
+
+    def free(self) -> None:
+        address, self.address, self._size = self.address, 0, 0
+        if address:
+            self._driver.call(self._free, address)
+
+
+class Stream:
+    """Every method but `close` must be called inside `current()`."""
+
+    def __init__(self, driver: Driver, gpu: int) -> None:
+        self.driver = driver
+        self._gpu = gpu
+        self._device = driver.call("cuDeviceGet", gpu)
+        # The primary context is the one that TensorRT, PyTorch and CuPy use, so they can share memory with us.
+        self._context = driver.call("cuDevicePrimaryCtxRetain", self._device)
+        self._owned = ExitStack()
+        try:
+            with self.current():
+                self.handle = int(driver.call("cuStreamCreate", driver.api.CUstream_flags.CU_STREAM_NON_BLOCKING))
+                self._owned.callback(driver.call, "cuStreamDestroy", self.handle)
+                self._produced = self.event()
+        except BaseException:
+            self.close()
+            raise
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Make this GPU the calling thread's for the block, and then give the caller's own back."""
+        self.driver.call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            self.driver.call("cuCtxPopCurrent")
+
+    def buffer(self, *, pinned: bool) -> Buffer:
+        buffer = Buffer(self.driver, pinned=pinned)
+        self._owned.callback(buffer.free)
+        return buffer
+
+    def event(self) -> Any:
+        event = self.driver.call("cuEventCreate", self.driver.api.CUevent_flags.CU_EVENT_DEFAULT)
+        self._owned.callback(self.driver.call, "cuEventDestroy", event)
+        return event
+
+    def copy(self, function: str, target: int, source: int, size: int) -> None:
+        """Queue a copy; `function` is one of the `cuMemcpy...Async`."""
+        if size:
+            self.driver.call(function, target, source, size, self.handle)
+
+    def synchronize(self) -> None:
+        self.driver.call("cuStreamSynchronize", self.handle)
+
+    def wait_for(self, array: DeviceArray) -> None:
+        """Hold later work back until whatever writes a caller's array has finished."""
+        attribute = self.driver.api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        home = self.driver.call("cuPointerGetAttribute", attribute, array.address)
+        if home != self._gpu:
+            raise InputError(
+                f"an input is on GPU {home}, and the engine is on GPU {self._gpu}",
+                f"move the array, or open the engine with gpu={home}",
+            )
+        self.driver.call("cuEventRecord", self._produced, array.stream or _LEGACY_DEFAULT_STREAM)
+        self.driver.call("cuStreamWaitEvent", self.handle, self._produced, 0)
+
+    def download(self, array: DeviceArray) -> Array:
+        """A host copy of a caller's array, whatever its strides."""
+        if not array.nbytes:
+            return np.empty(array.shape, array.dtype)
+        reaches = [stride * (size - 1) for stride, size in zip(array.strides or (), array.shape, strict=False)]
+        before = -sum(reach for reach in reaches if reach < 0)
+        span = sum(map(abs, reaches)) + array.dtype.itemsize if array.strides else array.nbytes
+        memory = np.empty(span, np.uint8)
+        self.wait_for(array)
+        self.copy("cuMemcpyDtoHAsync", memory.ctypes.data, array.address - before, span)
+        self.synchronize()
+        return np.ndarray(array.shape, array.dtype, memory, before, array.strides)
+
+    def close(self) -> None:
+        try:
+            with self.current():
+                self._owned.close()
+        finally:
+            self.driver.call("cuDevicePrimaryCtxRelease", self._device)
