@@ -18,8 +18,11 @@ if TYPE_CHECKING:
         BuildError,
         CapacityExceededError,
         EnginesmithError,
+        ExecutionError,
+        IncompatibleEngineError,
         InputError,
         InvalidShapeError,
+        InvalidValueError,
         ServiceError,
     )
 
@@ -37,8 +40,11 @@ __all__ = [
     "Client",
     "Engine",
     "EnginesmithError",
+    "ExecutionError",
+    "IncompatibleEngineError",
     "InputError",
     "InvalidShapeError",
+    "InvalidValueError",
     "ServiceError",
     "__version__",
     "input_dims_range",

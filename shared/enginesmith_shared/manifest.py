@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pydantic import Field
 
+from enginesmith_shared.analysis.records import MemoryPlan
 from enginesmith_shared.records import Record
 from enginesmith_shared.signature import Signature
 from enginesmith_shared.targets import Backend, Precision
@@ -71,6 +72,8 @@ class Manifest(Signature):
     notices: tuple[str, ...] = ()
     estimated_memory: MemoryFigures | None = None
     builder_memory: MemoryFigures | None = None
+    memory_plan: MemoryPlan | None = None
+    """Kept because a TensorRT bundle has no graph for `inspect` to plan from."""
     build_seconds: float | None = None
     members: dict[str, Member] = Field(default_factory=dict)
     """Every file but the manifest itself."""
