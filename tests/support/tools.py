@@ -27,6 +27,8 @@ NEEDED = {
     "include/onnxruntime": ("onnxruntime-cpp=*=*cpu*", None),
     "include/nlohmann": ("nlohmann_json", None),
     "include/archive.h": ("libarchive", None),
+    "include/zlib.h": ("zlib", None),
+    "include/openssl": ("openssl", None),
 }
 
 
