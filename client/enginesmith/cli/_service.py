@@ -1,0 +1,72 @@
+"""What the commands that talk to the service have in common."""
+
+from __future__ import annotations
+
+import json
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from enginesmith import terminal
+
+if TYPE_CHECKING:
+    from enginesmith.service.client import Client
+    from enginesmith_shared.records import Record
+
+Server = Annotated[
+    str | None,
+    typer.Option(metavar="URL", help="The gateway.  [default: ENGINESMITH_SERVER, or else the embedded service]"),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_INTERRUPTED = 130
+
+
+def print_json(value: Record | Sequence[Record]) -> None:
+    data = (
+        [each.model_dump(mode="json") for each in value]
+        if isinstance(value, Sequence)
+        else value.model_dump(mode="json")
+    )
+    terminal.result(json.dumps(data, indent=2))
+
+
+@contextmanager
+def connect(server: str | None, *, output: Path | None = None, print_failed: bool = False) -> Iterator[Client]:
+    """A client that shows progress, and says how to get back to its job after a Ctrl-C or an outage."""
+    # httpx loads its own command line, with click and rich, if it can, which would slow a cached compile.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    from enginesmith.service.client import Client
+    from enginesmith.service.display import new_display
+    from enginesmith_shared.errors import EnginesmithError, ServiceError
+
+    display = new_display()
+    try:
+        with Client(server, progress=display) as client, closing(display):
+            yield client
+    except KeyboardInterrupt:
+        terminal.status("interrupted")
+        if job := display.last_job:
+            terminal.status(f"to resume: {wait_command(job.id, output, server)}")
+            terminal.status(f"to cancel: {_command('cancel', job.id, server=server)}")
+        raise typer.Exit(_INTERRUPTED) from None
+    except EnginesmithError as error:
+        job = display.last_job
+        if job and error.code == ServiceError.code:
+            error.hint = f"the job is not lost; when the service is back: {wait_command(job.id, output, server)}"
+        elif job and print_failed:
+            print_json(job)
+        raise
+
+
+def wait_command(job_id: str, output: Path | None, server: str | None) -> str:
+    return _command("wait", job_id, *(("--output", str(output)) if output else ()), server=server)
+
+
+def _command(*words: str, server: str | None) -> str:
+    return shlex.join(["enginesmith", "jobs", *words, *(("--server", server) if server else ())])

@@ -1,0 +1,103 @@
+"""A gateway in this process, with or without a worker beside it: what `serve` and the embedded service run."""
+
+from __future__ import annotations
+
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import TYPE_CHECKING
+
+from enginesmith.local.workers import new_worker
+from enginesmith_shared.doorbell import MEMORY_BROKER
+from enginesmith_shared.errors import InputError, ServiceError
+from enginesmith_shared.extras import require
+
+if TYPE_CHECKING:
+    from enginesmith_server.serving import Server
+    from enginesmith_worker.worker import Worker
+
+_ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class LocalService:
+    """`token` is known only in memory and has every role, so the worker gets in whatever tokens exist."""
+
+    def __init__(self, host: str, port: int, *, token: str, embedded: bool = False) -> None:
+        self._token, self._embedded = token, embedded
+        self._socket = _listen(host, port)
+        host, port = self._socket.getsockname()[:2]
+        host = _ANY_ADDRESS.get(host, host)
+        self.address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self.gateway: Server | None = None
+        self.worker: Worker | None = None
+        self._gateway_ended: Future[None] = Future()
+        self._worker_ended: Future[None] = Future()
+
+    def start(self, *, worker: bool) -> None:
+        """Returns when jobs can be submitted. The worker is made first, so that its builders load meanwhile."""
+        own = new_worker(self.address, MEMORY_BROKER, token=self._token) if worker else None
+        if self.gateway is None:
+            self._start_gateway(own_broker=worker or self._embedded)
+        if own:
+            ready = threading.Event()
+            self.worker = own
+            self._worker_ended = _in_thread("worker", lambda: own.run(ready.set), ready)
+
+    def wait(self, seconds: float) -> bool:
+        """Whether the gateway or the worker has ended. Raises what ended it."""
+        ended, _ = wait([self._gateway_ended, self._worker_ended], seconds, FIRST_COMPLETED)
+        for each in ended:
+            each.result()
+        return bool(ended)
+
+    def stop_worker(self, *, abort: bool = False) -> None:
+        if self.worker:
+            self.worker.abort() if abort else self.worker.drain()
+            wait([self._worker_ended])
+
+    def stop_gateway(self) -> None:
+        if self.gateway:
+            self.gateway.should_exit = True
+            wait([self._gateway_ended])
+
+    def _start_gateway(self, *, own_broker: bool) -> None:
+        server_type = require("enginesmith_server.serving", "server").Server
+        from enginesmith_server.settings import Settings
+
+        broker_url = MEMORY_BROKER if own_broker else None
+        server = server_type(Settings.from_env(own_token=self._token, embedded=self._embedded, broker_url=broker_url))
+        self._gateway_ended = _in_thread("gateway", lambda: server.run(sockets=[self._socket]), server.ready)
+        self.gateway = server
+
+
+def _in_thread(name: str, run: Callable[[], None], ready: threading.Event) -> Future[None]:
+    """Start `run` and wait until it is `ready`, or raise what stopped it."""
+    ended: Future[None] = Future()
+
+    def body() -> None:
+        try:
+            run()
+            ended.set_result(None)
+        except BaseException as error:
+            ended.set_exception(error)
+
+    threading.Thread(target=body, name=name, daemon=True).start()
+    while not ready.wait(0.05):
+        if ended.done():
+            ended.result()
+            raise ServiceError(f"the {name} stopped as it started", "its log says why")
+    return ended
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host.strip("[]"), port), family=family, backlog=2048)
+    except (OSError, TypeError) as error:
+        reason = str(getattr(error, "strerror", error)).partition(" (")[0]
+        raise InputError(
+            f"cannot listen on {host}, port {port}: {reason}", "choose another --host or --port"
+        ) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,82 @@
+"""Jobs and their bundles, in words."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+
+from enginesmith import terminal
+from enginesmith_shared.api import Job
+from enginesmith_shared.bundle import read_manifest
+from enginesmith_shared.manifest import Manifest
+from enginesmith_shared.signature import InputRange
+from enginesmith_shared.sizes import format_bytes
+
+_KEPT_NODES_SHOWN = 10
+
+
+def job_table(jobs: Sequence[Job]) -> str:
+    header = ["ID", "STATE", "TARGET", "PRECISION", "CREATED", "WORKER", "NAME"]
+    rows = [
+        [job.id, _state(job), job.target, job.precision, _moment(job.created_at), job.worker or "-", job.name]
+        for job in jobs
+    ]
+    return terminal.table(header, rows)
+
+
+def job_details(job: Job) -> str:
+    facts = [
+        ("id", job.id),
+        ("name", terminal.one_line(job.name)),
+        ("state", _state(job)),
+        ("stage", None if job.state.finished else job.stage),
+        ("target", f"{job.target}, {job.precision}"),
+        ("priority", job.priority),
+        ("attempts", job.attempts),
+        ("worker", job.worker),
+        *(("input", _input(each)) for each in job.inputs),
+        ("bundle", job.artifact and f"{format_bytes(job.artifact.size)}, SHA-256 {job.artifact.sha256}"),
+        *(("notice", text) for text in job.notices),
+        *(("event", f"{_moment(each.at)} {each.kind} {each.detail or ''}".rstrip()) for each in job.events),
+        ("error", job.error and f"{job.error.code}: {job.error.message}"),
+        ("hint", job.error and job.error.hint),
+    ]
+    return "\n".join(f"{label:9}{value}" for label, value in facts if value is not None)
+
+
+def bundle_line(job: Job, path: Path) -> str:
+    size = format_bytes(job.artifact.size if job.artifact else 0)
+    return f"wrote {path} ({job.target}, {job.precision}, {size}{', from the cache' if job.cached else ''})"
+
+
+def show_notices(job: Job, bundle: Path | None) -> None:
+    """What the gateway and the build had to say."""
+    notices = [*job.notices, *(_bundle_notices(read_manifest(bundle)) if bundle else ())]
+    for text in dict.fromkeys(notices):
+        terminal.notice(text)
+
+
+def _bundle_notices(manifest: Manifest) -> list[str]:
+    notices = list(manifest.notices)
+    if kept := manifest.precision_report.kept_fp32:
+        lines = [f"{node.name} ({node.op_type}): {node.reason}" for node in kept[:_KEPT_NODES_SHOWN]]
+        if len(kept) > len(lines):
+            lines.append(f"and {len(kept) - len(lines)} more, which the bundle's manifest.json lists")
+        notices.append("\n  ".join([f"kept in fp32, {len(kept)} of the nodes:", *lines]))
+    if manifest.not_measured:
+        notices.append(f"not measured: {manifest.not_measured}")
+    return notices
+
+
+def _state(job: Job) -> str:
+    return job.state.value + (" (cached)" if job.cached else "")
+
+
+def _input(spec: InputRange) -> str:
+    sizes = (str(dim.min) if dim.min == dim.max else f"{dim.min}..{dim.opt}..{dim.max}" for dim in spec.dims)
+    return f"{spec.name} {spec.dtype} [{', '.join(sizes)}]"
+
+
+def _moment(when: datetime) -> str:
+    return when.astimezone().strftime("%Y-%m-%d %H:%M:%S")

@@ -1,0 +1,61 @@
+"""Saving a job's bundle: whole or not at all, and resumed after an interruption."""
+
+from __future__ import annotations
+
+import shutil
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from enginesmith.service.progress import Progress
+from enginesmith_shared import environment
+from enginesmith_shared.api import Job
+from enginesmith_shared.errors import InputError, ServiceError
+from enginesmith_shared.files import StrPath, whole_file
+from enginesmith_shared.transport.blobs import download
+from enginesmith_shared.transport.connection import Connection
+
+_KEEP_PARTS_SECONDS = 7 * 24 * 3600
+
+
+def check_output(output: StrPath, inputs: Iterable[Path | None] = ()) -> None:
+    """Refuse now what could not be written after a long build."""
+    target = Path(output).expanduser()
+    if target.exists() and any(each and target.samefile(each) for each in inputs):
+        raise InputError(f"the output {target} is also an input", "give the bundle a name of its own, ending in .tgz")
+    with whole_file(output):
+        pass
+
+
+def save_bundle(connection: Connection, job: Job, output: StrPath, progress: Progress) -> Path:
+    """What an interrupted call had fetched waits in `ENGINESMITH_HOME`, and not beside the output."""
+    assert job.artifact
+    target, size = Path(output).expanduser(), job.artifact.size
+    part = environment.home() / "downloads" / job.artifact.sha256
+    with whole_file(target) as staged:
+        with suppress(OSError):
+            shutil.move(part, staged)
+        try:
+            download(
+                connection,
+                f"/v1/jobs/{job.id}/artifact",
+                job.artifact.sha256,
+                staged,
+                lambda done: progress.transfer(f"download {target.name}", done, size),
+            )
+        except (ServiceError, KeyboardInterrupt):
+            with suppress(OSError):
+                _keep(staged, part)
+            raise
+    return target
+
+
+def _keep(staged: Path, part: Path) -> None:
+    if not staged.stat().st_size:
+        return
+    part.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for old in part.parent.iterdir():
+        if old.stat().st_mtime < time.time() - _KEEP_PARTS_SECONDS:
+            old.unlink()
+    shutil.move(staged, part)

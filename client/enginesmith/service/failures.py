@@ -1,0 +1,26 @@
+"""Errors that happened in another process, as exceptions of this one."""
+
+from __future__ import annotations
+
+from enginesmith_shared.api import Job, JobError, JobState
+from enginesmith_shared.errors import BuildError, EnginesmithError, InputError
+
+
+def as_exception(error: JobError, otherwise: type[EnginesmithError]) -> EnginesmithError:
+    """Bad input keeps its class, and so its exit code, wherever it was noticed."""
+    kinds = {kind.code: kind for kind in (InputError, *InputError.__subclasses__())}
+    return kinds.get(error.code, otherwise)(error.message, error.hint, code=error.code)
+
+
+def require_success(job: Job) -> None:
+    if job.state is JobState.CANCELLED:
+        raise BuildError(f"job {job.id} was cancelled", "compile again to build it", code="cancelled")
+    if not job.state.finished:
+        raise InputError(
+            f"job {job.id} is still {job.state.value}, so it has no bundle yet",
+            f"enginesmith jobs wait {job.id} --output FILE.tgz downloads it when it is done",
+            code="no_artifact",
+        )
+    if job.error:
+        hint = job.error.hint or f"enginesmith jobs logs {job.id} shows the build's log"
+        raise as_exception(job.error.model_copy(update={"hint": hint}), BuildError)

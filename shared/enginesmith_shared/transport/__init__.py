@@ -1,0 +1,1 @@
+"""HTTP to the gateway, as both the client and the worker speak it."""

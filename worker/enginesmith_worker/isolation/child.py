@@ -1,0 +1,127 @@
+"""The process that forks the children, and the children themselves.
+
+The parent imports the builders once and then only forks: it never builds and never initialises CUDA. So every child
+starts within milliseconds and from the same clean state. Orders come on standard input, whose end means that the
+worker is gone. Whatever is printed becomes the job's log.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import faulthandler
+import importlib
+import logging
+import os
+import resource
+import select
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import NoReturn
+
+from enginesmith_shared.api import JobError
+from enginesmith_shared.errors import EnginesmithError, InputError, MissingExtraError
+from enginesmith_worker.isolation.messages import Event, Order, disk_error
+
+PLUGIN_GROUP = "enginesmith.builders"
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> NoReturn:
+    """The arguments are the descriptor to write events to, then the plug-ins' modules."""
+    events = int(sys.argv[1])
+    os.set_inheritable(events, False)
+    _load(sys.argv[2:])
+    while line := sys.stdin.readline():
+        order = Order.model_validate_json(line)
+        if (pid := os.fork()) == 0:
+            _run_child(order, events)
+        _emit(events, Event(exit_status=_wait_for(pid)))
+    os._exit(0)
+
+
+def _load(plugins: list[str]) -> None:
+    from enginesmith_worker import builders
+
+    for entry in entry_points(group=PLUGIN_GROUP):
+        entry.load()
+    for module in plugins:
+        importlib.import_module(module)
+    builders.preload()
+
+
+def _wait_for(pid: int) -> int:
+    """The child's exit status. Nothing that it started outlives it, and it does not outlive the worker."""
+    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+        if select.select([sys.stdin], [], [], 0.02)[0]:
+            os.kill(pid, signal.SIGKILL)
+    with suppress(OSError):
+        os.killpg(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(ended[1])
+
+
+def _run_child(order: Order, events: int) -> NoReturn:
+    try:
+        _detach()
+        _emit(events, Event(pid=os.getpid()))
+        outcome = _outcome(order, events)
+        sys.stdout.flush()
+        _emit(events, outcome)
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _detach() -> None:
+    os.setpgid(0, 0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        with suppress(OSError):  # when memory runs out, the kernel should end the build and not the worker
+            Path("/proc/self/oom_score_adj").write_text("1000")
+    faulthandler.enable()
+    logging.basicConfig(format="%(message)s", level=logging.WARNING, force=True)
+    logging.getLogger("enginesmith").setLevel(logging.INFO)
+
+
+def _outcome(order: Order, events: int) -> Event:
+    from enginesmith_worker import build
+
+    try:
+        if order.build is None:
+            return _detect(order.gpu)
+        os.chdir(order.build.output.parent)
+        return Event(report=build.build_bundle(order.build, lambda stage: _emit(events, Event(stage=stage))))
+    except EnginesmithError as error:
+        machines_fault = isinstance(error, MissingExtraError) or isinstance(error.__cause__, OSError)
+        # The client tells bad input from a failed build by the code alone.
+        known = not isinstance(error, InputError) or error.code == type(error).code
+        code = error.code if known else InputError.code
+        return Event(error=JobError(code=code, message=error.message, hint=error.hint), retry=machines_fault)
+    except OSError as error:
+        return Event(error=disk_error(error), retry=True)
+
+
+def _detect(gpu: int | None) -> Event:
+    from enginesmith_runtime import devices
+    from enginesmith_worker import builders
+
+    found = {each.index: each.name for each in devices.find_gpus()}
+    if gpu is None:
+        gpu = min(found, default=None)
+    elif gpu not in found:
+        listing = ", ".join(f"{index} ({name})" for index, name in found.items()) or "none"
+        raise InputError(f"there is no GPU {gpu}; this machine has {listing}", "enginesmith doctor says what was found")
+    return Event(targets=tuple(builders.local_targets(gpu)), gpu=gpu)
+
+
+def _emit(events: int, event: Event) -> None:
+    # The leading newline ends any line that a killed child left unfinished.
+    with open(events, "w", encoding="utf-8", closefd=False) as pipe:
+        pipe.write(f"\n{event.model_dump_json()}\n")

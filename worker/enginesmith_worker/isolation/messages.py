@@ -1,0 +1,40 @@
+"""What the worker and its build processes say to each other, one JSON line at a time."""
+
+from __future__ import annotations
+
+from enginesmith_shared.api import JobError, JobReport, WorkerTarget
+from enginesmith_shared.records import Record
+from enginesmith_worker.build_request import BuildRequest
+
+
+class Order(Record):
+    """Asks for one child. With no `build`, the child reports what this machine can build for."""
+
+    build: BuildRequest | None = None
+    gpu: int | None = None
+    """The GPU to detect targets with; None for the first, if there is one."""
+
+
+class Event(Record):
+    """Each line sets one field, or `targets` with `gpu`, or `error` with `retry`."""
+
+    pid: int | None = None
+    """The child has started, in a process group of this number."""
+    stage: str | None = None
+    targets: tuple[WorkerTarget, ...] | None = None
+    gpu: int | None = None
+    """The GPU that the targets were detected with."""
+    report: JobReport | None = None
+    error: JobError | None = None
+    retry: bool = False
+    """Whether `error` may be this machine's fault rather than the model's."""
+    exit_status: int | None = None
+    """The child has ended. Negative for a signal."""
+
+
+def disk_error(error: OSError) -> JobError:
+    return JobError(
+        code="worker_disk",
+        message=f"the worker cannot use its disk: {error.strerror or error}",
+        hint="free space in the worker's ENGINESMITH_HOME, and compile again",
+    )

@@ -1,0 +1,53 @@
+"""A worker's settings, from `ENGINESMITH_` variables and the command's flags."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from enginesmith_shared import environment
+from enginesmith_shared.targets import parse_target
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    server: str
+    broker_url: str
+    token: str | None
+    home: Path
+    name: str | None
+    targets: tuple[str, ...]
+    """The targets to announce; empty for all that are detected."""
+    gpu: int | None
+    """None for the first GPU, if there is one."""
+    build_seconds: float
+    build_memory: int
+    cache_bytes: int
+    plugins: tuple[str, ...]
+    """Modules to import before a build, which may register builders."""
+    build_environment: tuple[str, ...]
+    """Further variables that builds may see."""
+    lock_folder: Path
+    """Where the workers of one machine agree on who has a GPU."""
+
+    @classmethod
+    def from_env(cls, *, server: str, broker_url: str, targets: tuple[str, ...] = (), **flags: Any) -> WorkerSettings:
+        """`flags` take the place of variables, unless they are None."""
+        values: dict[str, Any] = {
+            "token": environment.text("TOKEN"),
+            "home": environment.home(),
+            "name": None,
+            "gpu": None,
+            "build_seconds": environment.seconds("BUILD_SECONDS", 6 * 3600),
+            "build_memory": environment.size("BUILD_MEMORY", int(psutil.virtual_memory().total * 0.9)),
+            "cache_bytes": environment.size("WORKER_CACHE", 10 << 30),
+            "plugins": environment.names("PLUGINS"),
+            "build_environment": environment.names("BUILD_ENV"),
+            "lock_folder": Path(environment.text("LOCK_DIR") or "/tmp"),
+        }
+        values |= {name: value for name, value in flags.items() if value is not None}
+        wanted = tuple(str(parse_target(each)) for listed in targets for each in listed.split(","))
+        return cls(server=server, broker_url=broker_url, targets=wanted, **values)
