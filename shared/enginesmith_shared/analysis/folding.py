@@ -8,7 +8,7 @@ import onnx_ir as ir
 from enginesmith_shared.analysis.dims import element_count
 from enginesmith_shared.analysis.graphs import RANDOM, opset_of, standard_op, subgraphs
 
-SMALL_ELEMENTS = 512
+SMALL_ELEMENTS = 256
 """Larger tensors are data: their values are never read."""
 _MOST_NODES = 256
 

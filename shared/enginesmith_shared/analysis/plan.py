@@ -49,7 +49,7 @@ class Planner:
             peak=weights + io + peak.total,
             io=io,
             sizes=dict(sizes),
-            peak_node=node_ref(peak.node) if peak.node else None,
+            peak_node=node_ref(peak.node) if peak.node and peak.total + io else None,
         )
 
     def use_at(self, signature: Signature, point: Point, sizes: Mapping[str, int] | None = None) -> MemoryUse:

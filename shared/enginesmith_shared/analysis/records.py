@@ -67,3 +67,6 @@ class Finding(Record):
     remedy: str
     certain: bool = True
     """False where only some releases of the builder refuse it. Such a finding never stops a compile."""
+
+    def __str__(self) -> str:
+        return f"{self.node}: {self.problem}" if self.node else self.problem

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import onnx
 import onnx_ir as ir
 
+from enginesmith_shared import sparse
 from enginesmith_shared.analysis import tensorrt_limits
 from enginesmith_shared.analysis.graphs import (
     data_tensors,
@@ -24,7 +25,6 @@ from enginesmith_shared.errors import BuildError
 from enginesmith_shared.graph_signature import graph_inputs
 from enginesmith_shared.targets import Precision, Target
 
-_SPARSE_DOMAIN = "enginesmith.sparse"
 _MOST_NAMED = 10
 ORT_EXTRA_OPERATORS = frozenset({
     "Affine", "Crop", "DisentangledAttention_TRT", "DynamicSlice", "EfficientNMS_TRT", "GRUUnit", "GivenTensorFill",
@@ -43,7 +43,7 @@ def check_support(model: ir.Model, target: Target, precision: Precision) -> None
         return
     if not findings:
         return
-    lines = [f"  {describe(finding)}" for finding in findings[:_MOST_NAMED]]
+    lines = [f"  {finding}" for finding in findings[:_MOST_NAMED]]
     if len(findings) > _MOST_NAMED:
         lines.append(f"  and {len(findings) - _MOST_NAMED} more, which enginesmith inspect --arch-spec {target} lists")
     raise BuildError(
@@ -53,16 +53,12 @@ def check_support(model: ir.Model, target: Target, precision: Precision) -> None
     )
 
 
-def describe(finding: Finding) -> str:
-    return f"{finding.node}: {finding.problem}" if finding.node else finding.problem
-
-
 def find_unsupported(model: ir.Model, target: Target, precision: Precision = "fp32") -> list[Finding]:
     """Looks inside functions and subgraphs, and skips nodes that no output needs.
 
     Raises `ValueError` for a graph that is not valid.
     """
-    flat = flat_copy(model, keep=lambda domain, name: domain == _SPARSE_DOMAIN)
+    flat = flat_copy(model, keep=lambda domain, name: domain == sparse.DOMAIN)
     findings = []
     if target.backend != "cpu":
         if limit := tensorrt_limits.opset_limit(opset_of(flat), target):

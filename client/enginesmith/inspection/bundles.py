@@ -1,0 +1,55 @@
+"""Inspecting a bundle, from its manifest. The other members are only checked against their hashes."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from enginesmith.inspection.budget import interpolated_budget
+from enginesmith.inspection.report import Inspection, Output, inputs_of, profiles_of
+from enginesmith_shared.analysis.records import POINTS, Finding
+from enginesmith_shared.bundle import unpack_bundle
+from enginesmith_shared.errors import InputError
+from enginesmith_shared.manifest import Manifest
+from enginesmith_shared.targets import Precision, Target
+
+_USE_THE_MODEL = "inspect the ONNX file that it was built from"
+
+
+def inspect_bundle(path: Path, target: Target | None, precision: Precision | None, budget: int | None) -> Inspection:
+    manifest = unpack_bundle(path, None)
+    plan = manifest.memory_plan
+    if precision not in (None, manifest.precision):
+        raise InputError(f"{path} was built in {manifest.precision}, not {precision}", _USE_THE_MODEL)
+    if plan is None and budget is not None:
+        raise InputError(f"{path} records no memory plan to hold against a budget", _USE_THE_MODEL)
+    return Inspection(
+        target=manifest.target,
+        precision=manifest.precision,
+        inputs=inputs_of(manifest),
+        outputs=tuple(Output(name=spec.name, dtype=spec.dtype, shape=spec.shape) for spec in manifest.outputs),
+        profiles=profiles_of(manifest),
+        memory={point: getattr(plan, point) for point in POINTS} if plan else None,
+        unsized=plan.unsized if plan else (),
+        builder_memory=manifest.builder_memory,
+        budget=interpolated_budget(manifest, plan, budget) if plan and budget is not None else None,
+        unsupported=None if target is None else _other_target(manifest, target),
+        notices=() if plan else (f"the bundle records no memory plan; {_USE_THE_MODEL}",),
+    )
+
+
+def _other_target(manifest: Manifest, target: Target) -> tuple[Finding, ...]:
+    built = manifest.built_by
+    release = (target.tensorrt or "").split(".") if target.tensorrt else []
+    if (
+        target.backend == built.backend
+        and target.sm in (None, *built.compute_capabilities)
+        and built.version.split(".")[: len(release)] == release
+    ):
+        return ()
+    return (
+        Finding(
+            kind="target",
+            problem=f"the bundle was built for {manifest.target}",
+            remedy=f"compile the model again with --arch-spec {target}",
+        ),
+    )
