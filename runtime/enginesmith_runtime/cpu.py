@@ -58,6 +58,8 @@ class CpuRunner:
         options = self._ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY  # errors are raised, and would otherwise be printed as well
         options.intra_op_num_threads = self._threads
+        # Without this, int8 products saturate on x86 processors that lack VNNI.
+        options.add_session_config_entry("session.x64quantprecision", "1")
         if profile_prefix:
             options.enable_profiling = True
             options.profile_file_prefix = profile_prefix

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from enginesmith_runtime.devices import require_can_run
+from enginesmith_runtime.inputs import check_without_engine
 from enginesmith_runtime.runner import closed_error
 from enginesmith_runtime.session import Session
 from enginesmith_shared.bundle import read_manifest, unpack_bundle
@@ -75,7 +76,11 @@ class Engine:
         The arrays are at their true size and belong to the caller. A size that the engine does not take raises
         `InvalidShapeError`.
         """
-        return (self._session or self._loaded()).run(*args, **named)
+        session = self._session
+        if session is None:
+            check_without_engine(self.manifest, args, named)
+            session = self._loaded()
+        return session.run(*args, **named)
 
     def close(self) -> None:
         """Free the engine's memory. Results stay valid, and runs under way finish."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -57,6 +58,20 @@ class Inputs:
             if index not in values:
                 raise InputError(f"input {index} ({name}) is missing", hint)
         return [values[index] for index in range(len(self._names))]
+
+
+def check_without_engine(signature: Signature, args: Sequence[Any], named: Mapping[str, Any]) -> None:
+    """Refuse wrong inputs before an engine is loaded for them, as far as that needs no GPU."""
+    with suppress(_NeedsGpu):
+        Inputs(signature, _refuse_download).check(args, named)
+
+
+class _NeedsGpu(Exception):
+    pass
+
+
+def _refuse_download(array: DeviceArray) -> Array:
+    raise _NeedsGpu
 
 
 def _profile_for(signature: Signature, *shapes: tuple[int, ...]) -> int:

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from enginesmith_shared.bundle import is_bundle, read_manifest
+from enginesmith_shared.errors import InputError
 from enginesmith_shared.files import StrPath, existing_file
-from enginesmith_shared.graph_signature import resolve_model
+from enginesmith_shared.graph_signature import declared_shape, graph_inputs, resolve_model
 from enginesmith_shared.onnx_files import load_onnx
+from enginesmith_shared.signature import Signature, axis_label
+from enginesmith_shared.stamp import STAMP_KEY
 
 
 def input_dims_range(path: StrPath, input: int | str, profile: int | None = None) -> list[tuple[int, int]]:
@@ -14,7 +19,18 @@ def input_dims_range(path: StrPath, input: int | str, profile: int | None = None
     `input` is a position or a name. The answer covers all profiles unless `profile` picks one.
     """
     file = existing_file(path, "bundle or ONNX file")
-    signature = (
-        read_manifest(file) if is_bundle(file) else resolve_model(load_onnx(file, weights=False), None).signature
-    )
+    signature = read_manifest(file) if is_bundle(file) else _onnx_signature(file)
     return signature.input_dims_range(input, profile)
+
+
+def _onnx_signature(file: Path) -> Signature:
+    onnx_file = load_onnx(file, weights=False)
+    if STAMP_KEY not in onnx_file.model.metadata_props:
+        for index, value in enumerate(graph_inputs(onnx_file.model)):
+            for dim, axis in enumerate(declared_shape(value) or ()):
+                if not isinstance(axis, int):
+                    raise InputError(
+                        f"{axis_label(index, str(value.name), dim)} is symbolic ({axis or 'unnamed'}) and has no range",
+                        "give it one with enginesmith prepare --dynamic-dim",
+                    )
+    return resolve_model(onnx_file, None).signature

@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+
+from enginesmith_runtime.measure import capture_bundle
+from enginesmith_shared.npz import digest_arrays
+from enginesmith_shared.samples import Sample
+from tests.runtime.bundles import counting, pack, scaling
+from tests.support.models import point_inputs
+
+SAMPLES = [Sample("example", point_inputs(8), also=("opt",)), Sample("max", point_inputs(64))]
+
+
+def test_every_sample_is_run_and_timed_and_the_example_is_profiled(tmp_path):
+    captures = capture_bundle(pack(tmp_path / "m.tgz", scaling()), SAMPLES)
+    report = captures.report
+    assert report.backend.startswith("ONNX Runtime") and "host clock" in report.method
+    for sample, run, outputs in zip(SAMPLES, report.samples, captures.outputs, strict=True):
+        assert (run.label, run.also, run.inputs_sha256) == (sample.label, sample.also, digest_arrays(sample.inputs))
+        assert 0 < run.latency_ms.p50 <= run.latency_ms.p99 and run.latency_ms.runs >= 3
+        np.testing.assert_array_equal(outputs["scaled"], sample.inputs["points"] * sample.inputs["gains"])
+    assert {(layer.name, layer.type) for layer in report.layers} == {("Mul_0", "Mul"), ("ReduceSum_1", "ReduceSum")}
+    assert report.layers[0].ms >= report.layers[1].ms
+    assert sum(layer.percent for layer in report.layers) == pytest.approx(100)
+
+
+def test_what_was_not_asked_for_is_absent(tmp_path):
+    report = capture_bundle(pack(tmp_path / "m.tgz", scaling()), SAMPLES, benchmark=False, profile_layers=False).report
+    assert (report.method, report.layers, [run.latency_ms for run in report.samples]) == (None, (), [None, None])
+
+
+def test_a_sample_that_overflows_is_recorded_and_the_rest_still_run(tmp_path):
+    samples = [Sample("example", {"x": np.ones(5, np.float32)}), Sample("min", {"x": np.ones(1, np.float32)})]
+    captures = capture_bundle(pack(tmp_path / "m.tgz", counting()), samples)
+    failed, passed = captures.report.samples
+    assert (failed.error, failed.latency_ms, captures.outputs[0]) == ("{conv} made 5 of 3; add room", None, {})
+    assert passed.error is None and captures.outputs[1]["kept"].tolist() == [-1]
+    assert captures.report.layers == ()
