@@ -1,0 +1,208 @@
+#include "manifest.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "error.h"
+#include "types.h"
+
+namespace enginesmith {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr std::int64_t FORMAT_VERSION = 1;
+constexpr std::int64_t MAX_SIZE = INT32_MAX;
+
+// A JSON value that knows its place, so that a wrong one can be named.
+class Field {
+public:
+    Field(const Json& value, const std::string& source, std::string path)
+        : value_(&value), source_(&source), path_(std::move(path)) {}
+
+    void require(bool condition, const std::string& problem) const {
+        if (condition) return;
+        fail(ERROR_INVALID_INPUT, concat(*source_, " is damaged: ", path_, path_.empty() ? "" : ": ", problem),
+             BUNDLE_REMEDY);
+    }
+
+    // Nothing where the key is absent or null.
+    std::optional<Field> find(const std::string& key) const {
+        require(value_->is_object(), "expected an object");
+        const auto found = value_->find(key);
+        if (found == value_->end() || found->is_null()) return std::nullopt;
+        return child(*found, key);
+    }
+
+    Field operator[](const std::string& key) const {
+        std::optional<Field> field = find(key);
+        require(field.has_value(), key + " is missing");
+        return *field;
+    }
+
+    std::vector<Field> items() const {
+        require(value_->is_array(), "expected a list");
+        std::vector<Field> fields;
+        for (const Json& item : *value_) fields.push_back(child(item, std::to_string(fields.size())));
+        return fields;
+    }
+
+    std::vector<std::string> keys() const {
+        require(value_->is_object(), "expected an object");
+        std::vector<std::string> names;
+        for (auto item = value_->begin(); item != value_->end(); ++item) names.push_back(item.key());
+        return names;
+    }
+
+    bool isText() const { return value_->is_string(); }
+
+    std::string text() const {
+        require(isText(), "expected text");
+        return value_->get<std::string>();
+    }
+
+    std::int64_t integer(std::int64_t min = INT64_MIN, std::int64_t max = INT64_MAX) const {
+        const bool tooLarge = value_->is_number_unsigned() && value_->get<std::uint64_t>() > INT64_MAX;
+        require(value_->is_number_integer() && !tooLarge, "expected an integer");
+        const auto number = value_->get<std::int64_t>();
+        require(min <= number && number <= max, concat(number, " is outside ", min, "..", max));
+        return number;
+    }
+
+    std::vector<std::int64_t> integers() const {
+        std::vector<std::int64_t> numbers;
+        for (const Field& item : items()) numbers.push_back(item.integer());
+        return numbers;
+    }
+
+    DataType dataType() const {
+        if (const std::optional<DataType> type = parseDataType(text())) return *type;
+        fail(ERROR_INVALID_INPUT, concat(*source_, " has a tensor of type ", text(), ", which C++ cannot pass"),
+             "cast it to a float or integer type inside the model");
+    }
+
+private:
+    Field child(const Json& value, const std::string& key) const {
+        return {value, *source_, path_.empty() ? key : path_ + "." + key};
+    }
+
+    const Json* value_;
+    const std::string* source_;
+    std::string path_;
+};
+
+Range readRange(const Field& field) {
+    Range range{field["min"].integer(0, MAX_SIZE), std::nullopt, field["max"].integer(0, MAX_SIZE)};
+    if (const auto opt = field.find("opt")) range.opt = opt->integer();
+    field.require(range.contains(range.opt.value_or(range.min)), "the range is not ordered");
+    return range;
+}
+
+Step readStep(const Field& field) {
+    Step step;
+    if (const auto size = field.find("step")) step.step = size->integer(1, MAX_SIZE);
+    if (const auto remainders = field.find("remainders")) step.remainders = remainders->integers();
+    field.require(!step.remainders.empty(), "there are no remainders");
+    return step;
+}
+
+Axis readAxis(const Field& field, std::vector<Symbol>& symbols) {
+    if (!field.isText()) return {field.integer(0), std::nullopt};
+    const std::string name = field.text();
+    for (std::size_t index = 0; index < symbols.size(); ++index) {
+        if (symbols[index].name == name) return {0, index};
+    }
+    symbols.push_back({name, {}, {}});
+    return {0, symbols.size() - 1};
+}
+
+InputSpec readInput(const Field& field, std::vector<Symbol>& symbols) {
+    InputSpec input{field["name"].text(), field["dtype"].dataType(), {}, std::nullopt, std::nullopt};
+    for (const Field& axis : field["shape"].items()) input.axes.push_back(readAxis(axis, symbols));
+    if (const auto type = field.find("cast_from")) input.castFrom = type->dataType();
+    if (const auto values = field.find("values")) {
+        input.values = ValueRange{(*values)["min"].integers(), (*values)["max"].integers()};
+        values->require(input.values->min.size() == input.values->max.size(), "min and max differ in length");
+    }
+    return input;
+}
+
+void readProfiles(const Field& root, Signature& signature) {
+    const auto field = root.find("profiles");
+    const std::vector<Field> profiles = field ? field->items() : std::vector<Field>{};
+    root.require(!profiles.empty() || (!field && signature.symbols.empty()), "there are no profiles");
+    signature.profileCount = std::max<std::size_t>(profiles.size(), 1);
+    for (const Field& profile : profiles) {
+        profile.require(profile.keys().size() == signature.symbols.size(),
+                        "each profile must give a range to exactly the symbols that the inputs use");
+        for (Symbol& symbol : signature.symbols) symbol.ranges.push_back(readRange(profile[symbol.name]));
+    }
+    const auto steps = root.find("steps");
+    for (Symbol& symbol : signature.symbols) {
+        if (const auto step = steps ? steps->find(symbol.name) : std::nullopt) symbol.step = readStep(*step);
+    }
+}
+
+// The position of an output among those that a run fetches, to which it is added if it is new.
+std::size_t fetch(const Field& name, Signature& signature) {
+    std::vector<std::string>& fetched = signature.fetched;
+    const auto position = static_cast<std::size_t>(std::find(fetched.begin(), fetched.end(), name.text()) - fetched.begin());
+    if (position == fetched.size()) fetched.push_back(name.text());
+    return position;
+}
+
+OutputSpec readOutput(const Field& field, Signature& signature) {
+    OutputSpec output{field["name"].text(), field["dtype"].dataType(), fetch(field["name"], signature), std::nullopt};
+    if (const auto rows = field.find("rows_from")) output.rowsFrom = fetch(*rows, signature);
+    return output;
+}
+
+Check readCheck(const Field& field, Signature& signature) {
+    const std::string kind = field["kind"].text();
+    field.require(kind == "capacity" || kind == "value", "the kind is neither capacity nor value");
+    const StatusCode code = kind == "capacity" ? ERROR_CAPACITY_EXCEEDED : ERROR_INVALID_VALUE;
+    return {fetch(field["output"], signature), code, field["message"].text(), field["hint"].text()};
+}
+
+Signature readSignature(const Field& root) {
+    Signature signature;
+    for (const Field& input : root["inputs"].items()) signature.inputs.push_back(readInput(input, signature.symbols));
+    for (const Field& output : root["outputs"].items()) signature.outputs.push_back(readOutput(output, signature));
+    if (const auto checks = root.find("checks")) {
+        for (const Field& check : checks->items()) signature.checks.push_back(readCheck(check, signature));
+    }
+    readProfiles(root, signature);
+    return signature;
+}
+
+BuiltBy readBuiltBy(const Field& field) {
+    BuiltBy builtBy{field["backend"].text(), field["version"].text(), field["platform"].text(), {}};
+    const std::string& backend = builtBy.backend;
+    field.require(backend == "cpu" || backend == "tensorrt" || backend == "rtx", "unknown backend " + backend);
+    if (const auto gpus = field.find("compute_capabilities")) builtBy.computeCapabilities = gpus->integers();
+    return builtBy;
+}
+
+}  // namespace
+
+Manifest parseManifest(const std::string& text, const std::string& source) {
+    const Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+    const Field root(json, source, "");
+    root.require(!json.is_discarded(), "it is not JSON");
+    if (const auto version = root.find("format_version"); version && version->integer() > FORMAT_VERSION) {
+        fail(ERROR_NEWER_FORMAT,
+             concat(source, " has format version ", version->integer(), ", and this release reads up to version ",
+                    FORMAT_VERSION),
+             "upgrade enginesmith");
+    }
+    Manifest manifest{readSignature(root), readBuiltBy(root["built_by"]), root["engine"].text(), {}};
+    if (const auto members = root.find("members")) {
+        for (const std::string& name : members->keys()) {
+            const Field member = (*members)[name];
+            manifest.members[name] = {member["sha256"].text(), member["size"].integer(0)};
+        }
+    }
+    return manifest;
+}
+
+}  // namespace enginesmith

@@ -1,0 +1,92 @@
+// What an engine takes and gives, and the checks on shapes. It mirrors enginesmith_shared/signature.py, message for
+// message, and the tests hold the two together.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "enginesmith/status.h"
+#include "enginesmith/tensor.h"
+
+namespace enginesmith {
+
+struct Range {
+    std::int64_t min = 0;
+    std::optional<std::int64_t> opt;
+    std::int64_t max = 0;
+
+    bool contains(std::int64_t size) const { return min <= size && size <= max; }
+};
+
+// Only sizes that leave one of `remainders` when divided by `step` can run.
+struct Step {
+    std::int64_t step = 1;
+    std::vector<std::int64_t> remainders{0};
+
+    bool contains(std::int64_t size) const;
+};
+
+struct Symbol {
+    std::string name;
+    std::vector<Range> ranges;  // one for each profile
+    Step step;
+
+    Range overall() const;
+};
+
+struct Axis {
+    std::int64_t size = 0;              // of a fixed axis
+    std::optional<std::size_t> symbol;  // of a free one, as a position in Signature::symbols
+};
+
+// Bounds, element by element, on an integer input whose values set a shape.
+struct ValueRange {
+    std::vector<std::int64_t> min;
+    std::vector<std::int64_t> max;
+};
+
+struct InputSpec {
+    std::string name;
+    DataType type;
+    std::vector<Axis> axes;
+    std::optional<DataType> castFrom;  // the type that the source model took, where it was narrowed
+    std::optional<ValueRange> values;
+};
+
+struct OutputSpec {
+    std::string name;
+    DataType type;
+    std::size_t source;                   // this and rowsFrom are positions in Signature::fetched
+    std::optional<std::size_t> rowsFrom;  // holds the true length of axis 0
+};
+
+// A hidden output of two integers, (count, limit). A run in which count exceeds limit has no valid result.
+struct Check {
+    std::size_t source;
+    StatusCode code;
+    std::string message;
+    std::string hint;
+};
+
+struct Signature {
+    std::vector<InputSpec> inputs;
+    std::vector<OutputSpec> outputs;
+    std::vector<Check> checks;
+    std::vector<Symbol> symbols;
+    std::size_t profileCount = 1;
+    // The graph's outputs that a run needs: the user's and the hidden ones, each once.
+    std::vector<std::string> fetched;
+
+    // As "input 0 (features)".
+    std::string label(std::size_t input) const;
+    std::vector<DimRange> dimsRange(std::size_t input, std::optional<std::size_t> profile) const;
+    // What one input decides alone: its rank, and each axis's range and step.
+    void checkShape(std::size_t input, const Shape& shape) const;
+    // Checks tied axes, and returns the first profile that takes inputs which have each passed checkShape.
+    std::size_t chooseProfile(const std::vector<TensorView>& tensors) const;
+};
+
+}  // namespace enginesmith

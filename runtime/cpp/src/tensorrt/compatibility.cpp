@@ -1,0 +1,66 @@
+#include "compatibility.h"
+
+#include <sys/utsname.h>
+
+#include "device.h"
+
+namespace enginesmith {
+namespace {
+
+[[noreturn]] void mismatch(const char* what, const std::string& builtFor, const std::string& found,
+                           const std::string& hint) {
+    fail(ERROR_INCOMPATIBLE_ENGINE, concat("the engine needs another ", what, ": built for ", builtFor, "; found ", found),
+         hint);
+}
+
+void requirePlatform(const BuiltBy& builtBy) {
+    utsname system{};
+    uname(&system);
+    const std::string found = concat("linux-", system.machine);
+    // TensorRT for RTX compiles its kernels where it runs, so its plans move between Linux and Windows.
+    const bool portable = builtBy.backend == "rtx" && found == "linux-x86_64" && builtBy.platform == "windows-x86_64";
+    if (builtBy.platform != found && !portable) {
+        mismatch("platform", builtBy.platform, found, "compile it on a worker of this platform");
+    }
+}
+
+// `found` has three parts. A fourth in the manifest, the build number, does not matter.
+void requireRelease(const BuiltBy& builtBy, const std::string& found) {
+    if ((builtBy.version + ".").rfind(found + ".", 0) == 0) return;
+    const std::string product = builtBy.backend == "rtx" ? "TensorRT for RTX " : "TensorRT ";
+    mismatch("TensorRT version", product + builtBy.version, product + found,
+             concat("install ", product, builtBy.version, ", or compile it on a worker that has ", found));
+}
+
+void requireGpu(const BuiltBy& builtBy, int gpu) {
+    const std::vector<std::int64_t>& capabilities = builtBy.computeCapabilities;
+    const std::string wanted = capabilities.empty() ? "an NVIDIA GPU" : "sm_" + join(capabilities, ", sm_");
+    int count = 0;
+    const cudaError_t error = cudaGetDeviceCount(&count);
+    if (error != cudaSuccess || count == 0) {
+        mismatch("GPU", wanted, error == cudaSuccess ? "none" : concat("none: ", cudaGetErrorString(error)),
+                 "run it on a machine with such a GPU, or compile for cpu; enginesmith doctor shows what is here");
+    }
+    if (gpu < 0 || gpu >= count) {
+        mismatch("GPU", wanted, concat("no GPU ", gpu, ", only 0..", count - 1), "set Options::gpu to one of those");
+    }
+    const auto attribute = [gpu](cudaDeviceAttr which) {
+        int value = 0;
+        checkCuda(cudaDeviceGetAttribute(&value, which, gpu), "cudaDeviceGetAttribute");
+        return value;
+    };
+    const int sm = 10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
+    if (!capabilities.empty() && std::find(capabilities.begin(), capabilities.end(), sm) == capabilities.end()) {
+        mismatch("GPU", wanted, concat("sm_", sm), concat("compile it with --arch-spec sm_", sm));
+    }
+}
+
+}  // namespace
+
+void requireCanRun(const BuiltBy& builtBy, const std::string& tensorRtVersion, int gpu) {
+    requirePlatform(builtBy);
+    requireRelease(builtBy, tensorRtVersion);
+    requireGpu(builtBy, gpu);
+}
+
+}  // namespace enginesmith
