@@ -10,6 +10,7 @@ GET  /jobs                      ?state= &target= &q= &limit= &cursor= -> JobPage
 GET  /jobs/{id}                 -> Job, with an ETag; with `If-None-Match` and ?wait=SECONDS, a long poll
 GET  /jobs/{id}/logs            ?after= &wait= -> LogPage
 GET  /jobs/{id}/artifact        the bundle, with Range support; a redirect for S3
+GET  /jobs/{id}/artifact-link   -> ArtifactLink, for a browser, whose links cannot carry a token
 GET  /jobs/{id}/report          -> JobReport
 POST /jobs/{id}/cancel          -> Job
 POST /jobs/{id}/retry           -> a new Job
@@ -36,6 +37,10 @@ ByteCount = Annotated[int, Field(ge=0, lt=2**62)]
 Label = Annotated[str, Field(min_length=1, max_length=300, pattern=r"^[^\x00-\x1f]*$")]
 MAX_WAIT_SECONDS = 60
 """The longest that a long poll is held, whatever it asks for."""
+
+
+class RequestBody(Record):
+    model_config = ConfigDict(defer_build=False)  # FastAPI warns about a body whose validator is built late
 
 
 class JobState(str, Enum):
@@ -65,7 +70,7 @@ class Problem(Record):
     """With `blobs_missing` and `not_cached`: what to upload before asking again."""
 
 
-class UploadRequest(Record):
+class UploadRequest(RequestBody):
     size: ByteCount
 
 
@@ -93,7 +98,7 @@ class BuildSpec(BuildOptions):
     npz: Sha256 | None = None
 
 
-class JobRequest(BuildSpec):
+class JobRequest(BuildSpec, RequestBody):
     model_config = ConfigDict(extra="forbid")  # an option that was ignored would build the wrong engine
 
     name: str | None = Field(default=None, max_length=1000)
@@ -117,6 +122,12 @@ class JobError(Record):
 class Artifact(Record):
     sha256: Sha256
     size: ByteCount
+
+
+class ArtifactLink(Record):
+    url: str
+    """Downloads one bundle, with no token. Relative to the gateway's address."""
+    expires_at: datetime
 
 
 class JobEvent(Record):
@@ -207,3 +218,8 @@ class Overview(Record):
     failed: int
     cancelled: int
     cache_hits: int
+
+
+class Health(Record):
+    status: str = "ok"
+    version: str

@@ -14,14 +14,14 @@ from __future__ import annotations
 
 from pydantic import Field
 
-from enginesmith_shared.api import Artifact, BuildSpec, JobError, JobReport, Label, Sha256, WorkerTarget
+from enginesmith_shared.api import Artifact, BuildSpec, JobError, JobReport, Label, RequestBody, Sha256, WorkerTarget
 from enginesmith_shared.records import Record
 
 PROTOCOL_VERSION = 1
 PREFIX = f"/internal/v{PROTOCOL_VERSION}"
 
 
-class Announcement(Record):
+class Announcement(RequestBody):
     name: Label
     version: Label
     targets: tuple[WorkerTarget, ...]
@@ -35,7 +35,7 @@ class Terms(Record):
     """Whether a claim would get a build now, which keeps a fleet working while its broker is down."""
 
 
-class Claim(Record):
+class Claim(RequestBody):
     """The gateway hands out the most urgent build that this worker can take, whichever job rang the bell."""
 
     worker: Label
@@ -52,7 +52,7 @@ class Lease(Record):
     timing_cache: Sha256 | None = None
 
 
-class Heartbeat(Record):
+class Heartbeat(RequestBody):
     token: str
     stage: str | None = None
     log_offset: int = Field(default=0, ge=0, lt=2**30)

@@ -1,0 +1,34 @@
+"""Managing tokens in the gateway's own database, which needs no running gateway and no token."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from enginesmith_shared.extras import require
+
+require("sqlalchemy", "server")
+
+from enginesmith_server import tokens  # noqa: E402
+from enginesmith_server.db.schema import open_database  # noqa: E402
+from enginesmith_server.settings import Settings  # noqa: E402
+
+if TYPE_CHECKING:
+    from enginesmith_server.tokens import TokenInfo
+
+
+def create(name: str | None, role: str) -> tuple[TokenInfo, str, str]:
+    """The token, its secret, and the database that now holds it."""
+    parsed = tokens.parse_role(role)
+    with closing(open_database(Settings.from_env())) as database:
+        return *tokens.create_token(database, name or parsed.value, parsed), database.name
+
+
+def listed() -> list[TokenInfo]:
+    with closing(open_database(Settings.from_env())) as database:
+        return tokens.list_tokens(database)
+
+
+def revoke(which: str) -> TokenInfo:
+    with closing(open_database(Settings.from_env())) as database:
+        return tokens.revoke_token(database, which)

@@ -1,0 +1,65 @@
+"""The gateway as an ASGI application."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from anyio import CapacityLimiter
+from fastapi import FastAPI
+
+from enginesmith_server import dashboard
+from enginesmith_server.gateway import Gateway
+from enginesmith_server.settings import Settings
+from enginesmith_server.web import artifact_routes, blob_routes, fleet_routes, job_routes, worker_routes
+from enginesmith_server.web.door import Door
+from enginesmith_server.web.openapi import DescribedApp
+from enginesmith_server.web.problems import answer_errors_as_problems
+from enginesmith_shared import __version__
+
+_ROUTERS = (
+    job_routes.reading,  # first, since routes are tried in order and polls are most of the traffic
+    job_routes.submitting,
+    worker_routes.working,
+    artifact_routes.reading,
+    artifact_routes.public,
+    blob_routes.uploading,
+    blob_routes.downloading,
+    fleet_routes.reading,
+    fleet_routes.public,
+)
+
+
+def create_app(settings: Settings) -> FastAPI:
+    """Opens the database, migrating it if need be. The background chores run for the app's lifespan."""
+    gateway = Gateway(settings)
+    app = DescribedApp(
+        title="Enginesmith",
+        summary="Compile ONNX models into engines that take a range of input sizes.",
+        version=__version__,
+        lifespan=_lifespan,
+        generate_unique_id_function=lambda route: route.name,
+        # FastAPI's own pages load their scripts from another host.
+        docs_url=None,
+        redoc_url=None,
+    )
+    app.state.gateway = gateway
+    app.state.answers = Counter()
+    app.add_middleware(Door, tokens=gateway.tokens, answers=app.state.answers)
+    answer_errors_as_problems(app)
+    for router in _ROUTERS:
+        app.include_router(router)
+    dashboard.mount(app)
+    return app
+
+
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    # Submissions wait for the model reader. With threads of their own, they never keep a heartbeat waiting.
+    app.state.submission_threads = CapacityLimiter(16)
+    app.state.gateway.start()
+    try:
+        yield
+    finally:
+        app.state.gateway.stop()

@@ -1,0 +1,77 @@
+"""Blobs on a local disk."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from enginesmith_server.blobs.store import Store, Stored
+from enginesmith_server.refusals import storage_full
+from enginesmith_shared.files import CHUNK_BYTES
+
+SPARE_BYTES = 16 << 20
+"""Left free on the disk, which the database may share."""
+
+
+class LocalStore(Store):
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._staging = folder / "incoming"
+        self.ping()
+
+    def path(self, name: str) -> Path:
+        return self._folder / name[:2] / name
+
+    def stat(self, name: str) -> Stored | None:
+        try:
+            status = self.path(name).stat()
+        except FileNotFoundError:
+            return None
+        return Stored(status.st_size, f"{status.st_size}-{status.st_mtime_ns}")
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        with self.path(name).open("rb") as file:
+            file.seek(start)
+            while chunk := file.read(CHUNK_BYTES if stop is None else min(CHUNK_BYTES, stop - file.tell())):
+                yield chunk
+
+    @contextmanager
+    def stage(self, size: int) -> Iterator[IO[bytes]]:
+        self.ping()
+        if shutil.disk_usage(self._staging).free < size + SPARE_BYTES:
+            raise storage_full()
+        path = self._staging / secrets.token_hex(16)
+        try:
+            with path.open("xb") as file:
+                yield file
+        finally:
+            path.unlink(missing_ok=True)
+
+    def publish(self, staged: IO[bytes], name: str) -> None:
+        os.fsync(staged.fileno())
+        staged.close()
+        self.path(name).parent.mkdir(exist_ok=True)
+        Path(staged.name).replace(self.path(name))
+
+    def delete(self, name: str) -> None:
+        self.path(name).unlink(missing_ok=True)
+
+    def clear_staging(self, older_than: float) -> None:
+        for path in self._staging.glob("*"):
+            with suppress(FileNotFoundError):  # its upload has just ended
+                if path.stat().st_mtime < older_than:
+                    path.unlink()
+
+    def ping(self) -> None:
+        self._staging.mkdir(parents=True, exist_ok=True)
+
+    def lend(self, name: str, path: Path) -> None:
+        try:
+            path.symlink_to(self.path(name).absolute())
+        except OSError:  # Windows keeps links for administrators
+            super().lend(name, path)

@@ -1,0 +1,133 @@
+"""Blobs in an S3 bucket. Credentials, region and endpoint are boto3's own settings."""
+
+from __future__ import annotations
+
+import base64
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from typing import IO, Any
+
+import boto3
+from boto3.s3.transfer import TransferConfig
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from enginesmith_server.blobs.store import Store, Stored
+from enginesmith_server.refusals import Refusal, storage_full
+from enginesmith_shared.api import UploadTicket
+from enginesmith_shared.files import CHUNK_BYTES
+
+SINGLE_PUT_BYTES = 5 * 10**9
+"""S3 takes no more in one request. A larger file goes through the gateway, which sends it on in parts."""
+_URL_SECONDS = 3600
+_CONFIG = Config(
+    signature_version="s3v4", connect_timeout=5, read_timeout=60, retries={"total_max_attempts": 2},
+    max_pool_connections=50,
+)  # fmt: skip
+_PARTS = TransferConfig(max_concurrency=2, preferred_transfer_client="classic")
+_GONE = ("404", "NoSuchKey", "412", "PreconditionFailed")
+
+
+class S3Store(Store):
+    def __init__(self, bucket: str, prefix: str, public_url: str | None) -> None:
+        self._bucket = bucket
+        self._prefix = f"{prefix}/" if prefix else ""
+        session = boto3.session.Session()
+        self._client = session.client("s3", config=_CONFIG)
+        self._signer = session.client("s3", config=_CONFIG, endpoint_url=public_url) if public_url else self._client
+
+    def stat(self, name: str) -> Stored | None:
+        return self._stat(self._blob(name))
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        if stop is None and not start:
+            return self._read(self._blob(name))
+        return self._read(self._blob(name), Range=f"bytes={start}-{'' if stop is None else stop - 1}")
+
+    def stage(self, size: int) -> AbstractContextManager[IO[bytes]]:
+        return tempfile.TemporaryFile()
+
+    def publish(self, staged: IO[bytes], name: str) -> None:
+        staged.seek(0)
+        with self._translated():
+            self._client.upload_fileobj(staged, **self._blob(name), Config=_PARTS)
+
+    def delete(self, name: str) -> None:
+        with self._translated():
+            self._client.delete_object(**self._blob(name))
+
+    def clear_staging(self, older_than: float) -> None:
+        with self._translated():
+            for page in self._client.get_paginator("list_objects_v2").paginate(
+                Bucket=self._bucket, Prefix=self._upload("")["Key"]
+            ):
+                for entry in page.get("Contents", ()):
+                    if entry["LastModified"].timestamp() < older_than:
+                        self._client.delete_object(Bucket=self._bucket, Key=entry["Key"])
+
+    def ping(self) -> None:
+        with self._translated():
+            self._client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
+
+    def download_url(self, name: str, disposition: str) -> str | None:
+        return self._sign("get_object", **self._blob(name), ResponseContentDisposition=disposition)
+
+    def upload_ticket(self, name: str, size: int) -> UploadTicket:
+        """The address takes only this size, and on stores that check it, only this hash."""
+        if size > SINGLE_PUT_BYTES:
+            return UploadTicket(url=None)
+        checksum = base64.b64encode(bytes.fromhex(name)).decode()
+        url = self._sign("put_object", **self._upload(name), ContentLength=size, ChecksumSHA256=checksum)
+        return UploadTicket(url=url, headers={"x-amz-checksum-sha256": checksum})
+
+    def direct_upload(self, name: str) -> Stored | None:
+        return self._stat(self._upload(name))
+
+    def read_direct_upload(self, name: str, upload: Stored) -> Iterator[bytes]:
+        return self._read(self._upload(name), IfMatch=upload.revision)
+
+    def settle_direct_upload(self, name: str, upload: Stored, *, accept: bool) -> None:
+        source = self._upload(name)
+        with self._translated():
+            if accept:
+                self._client.copy_object(**self._blob(name), CopySource=source, CopySourceIfMatch=upload.revision)
+            self._client.delete_object(**source)
+
+    def _blob(self, name: str) -> dict[str, str]:
+        return {"Bucket": self._bucket, "Key": f"{self._prefix}blobs/{name}"}
+
+    def _upload(self, name: str) -> dict[str, str]:
+        return {"Bucket": self._bucket, "Key": f"{self._prefix}incoming/{name}"}
+
+    def _stat(self, place: dict[str, str]) -> Stored | None:
+        try:
+            with self._translated():
+                head = self._client.head_object(**place)
+        except FileNotFoundError:
+            return None
+        return Stored(head["ContentLength"], head["ETag"])
+
+    def _read(self, place: dict[str, str], **conditions: str) -> Iterator[bytes]:
+        with self._translated(), closing(self._client.get_object(**place, **conditions)["Body"]) as body:
+            yield from body.iter_chunks(CHUNK_BYTES)
+
+    def _sign(self, operation: str, **parameters: Any) -> str:
+        with self._translated():
+            return str(self._signer.generate_presigned_url(operation, parameters, _URL_SECONDS))
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except (BotoCoreError, ClientError) as error:
+            code = error.response.get("Error", {}).get("Code") if isinstance(error, ClientError) else None
+            if code in _GONE:
+                raise FileNotFoundError(str(error)) from error
+            if code in ("XMinioStorageFull", "QuotaExceeded", "XMinioAdminBucketQuotaExceeded"):
+                raise storage_full() from error
+            raise Refusal(
+                "unavailable",
+                f"the gateway cannot use its bucket {self._bucket}: {error}",
+                "check that the bucket exists, and ENGINESMITH_STORE_URL and the AWS_ settings of the gateway",
+            ) from error

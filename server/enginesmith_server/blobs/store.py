@@ -1,0 +1,71 @@
+"""What the vault asks of a place that keeps files."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from enginesmith_shared.api import UploadTicket
+
+
+@dataclass(frozen=True)
+class Stored:
+    size: int
+    revision: str
+    """Changes whenever the file is written."""
+
+
+class Store(ABC):
+    """A store trusts the names that it is given. Reading a file that is not there raises `FileNotFoundError`."""
+
+    @abstractmethod
+    def stat(self, name: str) -> Stored | None: ...
+
+    @abstractmethod
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> Iterator[bytes]: ...
+
+    @abstractmethod
+    def stage(self, size: int) -> AbstractContextManager[IO[bytes]]:
+        """A scratch file for about `size` bytes, which vanishes unless it is published."""
+
+    @abstractmethod
+    def publish(self, staged: IO[bytes], name: str) -> None:
+        """Make a staged file appear under `name`, whole and at once."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None: ...
+
+    @abstractmethod
+    def clear_staging(self, older_than: float) -> None:
+        """Remove what uploads left behind when they, or their gateway, were killed."""
+
+    @abstractmethod
+    def ping(self) -> None:
+        """Raise unless the store can be used."""
+
+    def lend(self, name: str, path: Path) -> None:
+        """Make the file readable at `path`."""
+        with path.open("wb") as file:
+            file.writelines(self.read(name))
+
+    def download_url(self, name: str, disposition: str) -> str | None:
+        """An address that serves the file past the gateway, if the store has such."""
+        return None
+
+    def upload_ticket(self, name: str, size: int) -> UploadTicket:
+        return UploadTicket(url=None)
+
+    def direct_upload(self, name: str) -> Stored | None:
+        """What was sent to a ticket's address. It is not a blob until it is hashed and accepted."""
+        return None
+
+    def read_direct_upload(self, name: str, upload: Stored) -> Iterator[bytes]:
+        raise FileNotFoundError(name)
+
+    def settle_direct_upload(self, name: str, upload: Stored, *, accept: bool) -> None:
+        """Publish that very revision, or not, and remove the upload."""
+        raise FileNotFoundError(name)

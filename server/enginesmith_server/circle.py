@@ -1,0 +1,79 @@
+"""Which workers and builds a gateway deals with.
+
+The gateways of a fleet form one circle. Each embedded gateway is a circle of its own, since it lives only as long as
+one command and may share its database with others: its worker builds only what that command is waiting for.
+"""
+
+from __future__ import annotations
+
+import secrets
+from contextlib import suppress
+from pathlib import Path
+
+from sqlalchemy import ColumnElement, select, true
+
+from enginesmith_server.db.tables import builds, jobs
+
+FLEET = "fleet"
+
+
+class Circle:
+    id = FLEET
+
+    def follow(self, job_id: str) -> bool:
+        """Note that a caller waits for this job, and say whether that is news to the workers."""
+        return False
+
+    def wanted_builds(self) -> ColumnElement[bool]:
+        return true()
+
+    def has_ended(self, other: str) -> bool:
+        """Whether another circle's process is known to be gone."""
+        return False
+
+    def close(self) -> None:
+        """End the circle."""
+
+
+class EmbeddedCircle(Circle):
+    """Holds a file lock, which the system frees however the process ends."""
+
+    def __init__(self, folder: Path) -> None:
+        from filelock import FileLock
+
+        folder.mkdir(parents=True, exist_ok=True)
+        self.id = secrets.token_hex(8)
+        self._folder = folder
+        self._followed: dict[str, None] = {}
+        self._lock = FileLock(folder / self.id, thread_local=False)
+        self._lock.acquire()
+
+    def follow(self, job_id: str) -> bool:
+        news = job_id not in self._followed
+        self._followed[job_id] = None
+        return news
+
+    def wanted_builds(self) -> ColumnElement[bool]:
+        newest = list(self._followed)[-10_000:]  # SQLite bounds the parameters of a statement
+        return builds.c.id.in_(select(jobs.c.build_id).where(jobs.c.id.in_(newest)))
+
+    def has_ended(self, other: str) -> bool:
+        from filelock import FileLock, Timeout
+
+        if other in (FLEET, self.id):
+            return False
+        try:
+            with FileLock(self._folder / other, timeout=0):
+                pass
+        except Timeout:
+            return False
+        self._remove_lock(other)
+        return True
+
+    def close(self) -> None:
+        self._lock.release()
+        self._remove_lock(self.id)
+
+    def _remove_lock(self, circle: str) -> None:
+        with suppress(OSError):  # another process is at it too
+            (self._folder / circle).unlink()

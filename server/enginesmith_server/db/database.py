@@ -1,0 +1,158 @@
+"""Connections and transactions, alike on SQLite and PostgreSQL.
+
+Writers take turns: each write transaction holds one lock that spans every gateway on the database. A write lasts
+milliseconds and a build minutes, so this costs little, and no write has to reason about another.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, make_url
+from sqlalchemy.exc import ArgumentError
+
+from enginesmith_server.db.tables import service
+from enginesmith_server.refusals import Refusal
+from enginesmith_server.settings import Settings
+from enginesmith_shared.errors import InputError
+
+LOCK_SECONDS = 20
+_POSTGRES_LOCK = "SELECT pg_advisory_xact_lock(7310589492), extract(epoch FROM clock_timestamp())"
+# A gateway that freezes in the middle of a write loses its session, and with it the lock.
+_POSTGRES_LIMITS = f"SET LOCAL lock_timeout = '{LOCK_SECONDS}s'; SET LOCAL idle_in_transaction_session_timeout = '10s'"
+_POSTGRES_DEFAULTS = {"connect_timeout": "5", "tcp_user_timeout": "15000"}
+
+
+@dataclass
+class Transaction:
+    sql: Connection
+    now: float
+    jobs_changed: bool = False
+    logs_changed: bool = False
+    afterwards: list[Callable[[], None]] = field(default_factory=list)
+    """Called once the transaction has committed."""
+
+    def put(self, table: Table, **row: Any) -> None:
+        """Update the row with this primary key, or insert it."""
+        same_key = [column == row[column.name] for column in table.primary_key]
+        if not self.sql.execute(table.update().where(*same_key).values(row)).rowcount:
+            self.sql.execute(table.insert().values(row))
+
+
+class Database:
+    def __init__(self, settings: Settings) -> None:
+        url = _parse_url(settings)
+        self.name = url.render_as_string(hide_password=True).partition("?")[0]
+        self.file = Path(str(url.database)) if url.drivername == "sqlite" else None
+        self.engine = _sqlite_engine(url, self.file) if self.file else _postgres_engine(url)
+        self.on_change: Callable[[], None] = lambda: None
+        """Called after a commit that changed a job or a log."""
+        self._turn = threading.Lock()  # threads queue here, since SQLite's own wait polls
+        self._clock_offset = 0.0
+
+    def now(self) -> float:
+        """The time on the database's clock, on which all gateways agree."""
+        return time.time() + self._clock_offset
+
+    def read(self) -> Connection:
+        return self.engine.connect()
+
+    @contextmanager
+    def write(self) -> Iterator[Transaction]:
+        if not self._turn.acquire(timeout=LOCK_SECONDS):
+            raise Refusal("unavailable", "the gateway's database is not answering", "try again")
+        try:
+            with self.engine.begin() as sql:
+                self._lock(sql)
+                transaction = Transaction(sql, self.now())
+                yield transaction
+                self._count_changes(transaction)
+        finally:
+            self._turn.release()
+        for call in transaction.afterwards:
+            call()
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+    def _lock(self, sql: Connection) -> None:
+        if self.file:
+            sql.exec_driver_sql("BEGIN IMMEDIATE")
+            return
+        sql.exec_driver_sql(_POSTGRES_LIMITS)
+        self._clock_offset = float(sql.exec_driver_sql(_POSTGRES_LOCK).one()[1]) - time.time()
+
+    def _count_changes(self, transaction: Transaction) -> None:
+        if transaction.jobs_changed or transaction.logs_changed:
+            transaction.sql.execute(
+                service.update().values(
+                    job_changes=service.c.job_changes + int(transaction.jobs_changed),
+                    log_changes=service.c.log_changes + int(transaction.logs_changed),
+                )
+            )
+            transaction.afterwards.append(self.on_change)
+
+
+def as_datetime(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, timezone.utc)
+
+
+def storable(text: str) -> str:
+    """`text` as a column can hold it: PostgreSQL takes no NUL, and neither database a lone surrogate."""
+    return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+
+
+def key_of(text: str) -> str:
+    """What is stored in place of a secret, or of a key of any length."""
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+
+
+def _parse_url(settings: Settings) -> URL:
+    if not settings.database_url:
+        return URL.create("sqlite", database=str(settings.home / "enginesmith.db"))
+    hint = "write postgresql://USER:PASSWORD@HOST/DATABASE or sqlite:////path/to/file.db"
+    try:
+        url = make_url(settings.database_url)
+    except (ArgumentError, ValueError) as error:
+        raise InputError("ENGINESMITH_DATABASE_URL is not a database URL", hint) from error
+    backend = url.drivername.partition("+")[0]
+    if backend in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg", query={**_POSTGRES_DEFAULTS, **url.query})
+    if backend == "sqlite" and url.database and url.database != ":memory:":
+        return URL.create("sqlite", database=str(Path(url.database).expanduser().absolute()))
+    raise InputError("ENGINESMITH_DATABASE_URL names neither a PostgreSQL database nor a SQLite file", hint)
+
+
+def _postgres_engine(url: URL) -> Engine:
+    return create_engine(url, pool_size=10, max_overflow=10, pool_timeout=LOCK_SECONDS, pool_pre_ping=True)
+
+
+def _sqlite_engine(url: URL, file: Path) -> Engine:
+    file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # With no isolation level the driver begins no transactions, which leaves that to `write`.
+    options = {"timeout": LOCK_SECONDS, "isolation_level": None}
+    engine = create_engine(url, connect_args=options, pool_size=10, max_overflow=-1)
+    event.listen(engine, "connect", _use_write_ahead_log)
+    return engine
+
+
+def _use_write_ahead_log(connection: sqlite3.Connection, record: object) -> None:
+    """In this mode readers never wait. SQLite's busy timeout does not cover the switch to it."""
+    deadline = time.monotonic() + LOCK_SECONDS
+    while True:
+        try:
+            with closing(connection.execute("PRAGMA journal_mode = WAL")):
+                return
+        except sqlite3.OperationalError as error:
+            if "locked" not in str(error) or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)

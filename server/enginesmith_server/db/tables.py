@@ -1,0 +1,141 @@
+"""The tables. Times are seconds since the epoch on the database's clock. A change here needs a migration."""
+
+from __future__ import annotations
+
+from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text
+
+metadata = MetaData()
+
+# One row.
+service = Table(
+    "service",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("job_changes", BigInteger, nullable=False),  # long polls watch these two counters
+    Column("log_changes", BigInteger, nullable=False),
+    Column("watched_at", Double, nullable=False),  # when some gateway last looked at the leases
+    Column("cleaned_at", Double, nullable=False),  # when some gateway last began applying retention
+    Column("link_secret", Text, nullable=False),  # signs download links, so that any gateway honours them
+)
+
+# What one caller asked for. Identical jobs point at one build.
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("number", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("id", Text, nullable=False),
+    Column("build_id", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("target", Text, nullable=False),
+    Column("priority", Integer, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("finished_at", Double),
+    Column("idempotency_key", Text),
+    Column("search", Text, nullable=False),
+    Column("document", Text, nullable=False),  # the Job's JSON, served as it is
+    Column("request", Text, nullable=False),
+    Index("jobs_by_id", "id", unique=True),
+    Index("jobs_by_idempotency_key", "idempotency_key", unique=True),
+    Index("jobs_by_build", "build_id"),
+    Index("jobs_by_state", "state", "number"),
+    Index("jobs_by_target", "target", "number"),
+    Index("jobs_by_end", "finished_at"),
+)
+
+builds = Table(
+    "builds",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("job_id", Text, nullable=False),  # the job that it is built for; the others get it as `cached`
+    Column("spec_key", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("target", Text, nullable=False),
+    Column("priority", Integer, nullable=False),
+    Column("has_samples", Boolean, nullable=False),
+    Column("memory_floor", BigInteger, nullable=False),  # a worker needs this much device memory to take it
+    Column("created_at", Double, nullable=False),
+    Column("attempts", Integer, nullable=False),
+    Column("faults", Integer, nullable=False),  # attempts that count towards the limit
+    Column("worker", Text),
+    Column("circle", Text),
+    Column("builder", Text),
+    Column("toolchain", Text),
+    Column("lease_key", Text),
+    Column("lease_ends_at", Double),
+    Column("started_at", Double),
+    Column("stage", Text),
+    Column("log_lines", Integer, nullable=False),
+    Column("attempt_log_lines", Integer, nullable=False),
+    Column("artifact", Text),
+    Column("artifact_size", BigInteger),
+    Column("spec", Text, nullable=False),
+    Column("report", Text),
+    Index("builds_by_spec", "spec_key"),
+    Index("builds_by_state", "state", "target"),
+)
+
+# The blobs that unfinished builds need, which retention leaves alone.
+build_inputs = Table(
+    "build_inputs",
+    metadata,
+    Column("build_id", Text, primary_key=True),
+    Column("sha256", Text, primary_key=True),
+    Index("build_inputs_by_blob", "sha256"),
+)
+
+log_lines = Table(
+    "log_lines",
+    metadata,
+    Column("build_id", Text, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("text", Text, nullable=False),
+)
+
+# Counts by the hour, so that the overview and the metrics never scan the jobs.
+tallies = Table(
+    "tallies",
+    metadata,
+    Column("hour", Integer, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("amount", Double, nullable=False),
+)
+
+workers = Table(
+    "workers",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("circle", Text, nullable=False),
+    Column("seen_at", Double, nullable=False),
+    Column("live_until", Double, nullable=False),
+    Column("announcement", Text, nullable=False),
+)
+
+timing_caches = Table(
+    "timing_caches",
+    metadata,
+    Column("target", Text, primary_key=True),
+    Column("builder", Text, primary_key=True),
+    Column("sha256", Text, nullable=False),
+)
+
+blobs = Table(
+    "blobs",
+    metadata,
+    Column("sha256", Text, primary_key=True),
+    Column("size", BigInteger, nullable=False),
+    Column("revision", Text),  # of the stored file when it was last known to match its hash
+    Column("used_at", Double),  # NULL while retention is removing it
+    Index("blobs_by_use", "used_at"),
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("secret_hash", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("role", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("revoked_at", Double),
+    Index("tokens_by_secret", "secret_hash", unique=True),
+)

@@ -1,0 +1,1 @@
+"""Reading a submitted model for its ranges and its memory estimate, without loading its weights."""

@@ -1,0 +1,46 @@
+"""Answers questions about models. As a program it takes one on each line of stdin, until that closes."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+
+from enginesmith_server.inspection.facts import ModelFacts, Question
+from enginesmith_server.log import log
+from enginesmith_shared import analysis
+from enginesmith_shared.api import JobError
+from enginesmith_shared.errors import InputError
+from enginesmith_shared.graph_signature import resolve_model
+from enginesmith_shared.onnx_files import load_onnx
+from enginesmith_shared.stamp import STAMP_KEY
+
+
+def answer(question: Question) -> ModelFacts:
+    facts = ModelFacts()
+    try:
+        onnx_file = load_onnx(question.onnx, weights=False)
+        if question.npz_left_out and STAMP_KEY not in onnx_file.model.metadata_props:
+            return facts
+        signature = resolve_model(onnx_file, question.npz).signature
+        facts = ModelFacts(inputs=signature.input_ranges())
+        memory = analysis.estimate_memory(onnx_file.model, signature, question.precision, question.backend)
+        return ModelFacts(inputs=facts.inputs, memory=memory)
+    except InputError as error:
+        message = error.message.replace(f"{question.onnx.parent}{os.sep}", "")
+        return ModelFacts(error=JobError(code=error.code, message=message, hint=error.hint))
+    except Exception:  # an odd model is the builder's to judge
+        log.exception("a model could not be analysed")
+        return facts
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the gateway's to handle
+    answers, sys.stdout = sys.stdout, sys.stderr
+    for line in sys.stdin.buffer:
+        answers.buffer.write(answer(Question.model_validate_json(line)).model_dump_json().encode() + b"\n")
+        answers.flush()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Jobs, which callers ask for, and builds, which workers run. Identical jobs share one build."""

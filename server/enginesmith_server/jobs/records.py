@@ -1,0 +1,96 @@
+"""Writing jobs. A job's row holds its JSON ready to serve, so every change to one goes through here."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from sqlalchemy import Connection, select
+
+from enginesmith_server.db.database import Transaction, as_datetime, storable
+from enginesmith_server.db.tables import jobs, tallies
+from enginesmith_server.log import log
+from enginesmith_server.refusals import Refusal
+from enginesmith_shared.api import Job, JobEvent, JobRequest, JobState
+
+UNFINISHED = (JobState.QUEUED.value, JobState.RUNNING.value)
+
+
+def no_such_job(job_id: str) -> Refusal:
+    return Refusal("not_found", f"there is no job {job_id!r}", "check the id; old jobs are removed by retention")
+
+
+def read_job(sql: Connection, job_id: str) -> tuple[Job, str]:
+    """The job, and the id of its build."""
+    row = sql.execute(select(jobs.c.document, jobs.c.build_id).where(jobs.c.id == storable(job_id))).first()
+    if not row:
+        raise no_such_job(job_id)
+    return Job.model_validate_json(row.document), row.build_id
+
+
+def waiting_jobs(sql: Connection, build_id: str) -> list[Job]:
+    """The unfinished jobs of a build, oldest first."""
+    query = select(jobs.c.document).where(jobs.c.build_id == build_id, jobs.c.finished_at.is_(None))
+    return [Job.model_validate_json(document) for document in sql.scalars(query.order_by(jobs.c.number))]
+
+
+def searchable(text: str) -> str:
+    return storable(text).casefold()
+
+
+def insert_job(transaction: Transaction, job: Job, request: JobRequest, build_id: str, key: str | None) -> None:
+    transaction.sql.execute(
+        jobs.insert().values(
+            id=job.id,
+            build_id=build_id,
+            state=job.state.value,
+            target=job.target,
+            priority=job.priority,
+            created_at=transaction.now,
+            idempotency_key=key,
+            search=searchable(f"{job.name}\n{job.id}"),
+            document=job.model_dump_json(),
+            request=request.model_dump_json(),
+        )
+    )
+    transaction.jobs_changed = True
+    tally(transaction, "submitted")
+    _log(transaction, job, "submitted")
+
+
+def change_job(
+    transaction: Transaction, job: Job, event: str | None = None, detail: str | None = None, **changes: Any
+) -> Job:
+    """Apply `changes`, and add `event` to the job's timeline. A change of state to an end is its own event."""
+    moment = as_datetime(transaction.now)
+    state: JobState = changes.get("state", job.state)
+    if state.finished:
+        event = state.value
+        changes |= {"stage": None, "finished_at": moment}
+        tally(transaction, state.value)
+    if changes.get("cached"):
+        tally(transaction, "cache_hits")
+    if event:
+        changes["events"] = (*job.events, JobEvent(at=moment, kind=event, detail=detail))
+        _log(transaction, job, f"{event}: {detail}" if detail else event)
+    job = job.model_copy(update=changes)
+    transaction.sql.execute(
+        jobs.update()
+        .where(jobs.c.id == job.id)
+        .values(
+            state=state.value, finished_at=transaction.now if state.finished else None, document=job.model_dump_json()
+        )
+    )
+    transaction.jobs_changed = True
+    return job
+
+
+def tally(transaction: Transaction, name: str, amount: float = 1) -> None:
+    hour = int(transaction.now // 3600)
+    before = transaction.sql.scalar(select(tallies.c.amount).where(tallies.c.hour == hour, tallies.c.name == name))
+    transaction.put(tallies, hour=hour, name=name, amount=(before or 0) + amount)
+
+
+def _log(transaction: Transaction, job: Job, message: str) -> None:
+    fields = {"job_id": job.id, "target": job.target}
+    transaction.afterwards.append(partial(log.info, "job %s", message, extra=fields))

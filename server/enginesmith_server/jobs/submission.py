@@ -1,0 +1,225 @@
+"""Turning a request into a job: from the cache, by joining a build in flight, or with a new build."""
+
+from __future__ import annotations
+
+import secrets
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlalchemy import Connection, Row, func, select
+
+from enginesmith_server.blobs.vault import Vault
+from enginesmith_server.circle import Circle
+from enginesmith_server.db.database import Database, Transaction, as_datetime, key_of, storable
+from enginesmith_server.db.tables import build_inputs, builds, jobs
+from enginesmith_server.doorbell import Doorbell
+from enginesmith_server.inspection.facts import ModelFacts
+from enginesmith_server.inspection.inspector import inspect_model
+from enginesmith_server.jobs import admission
+from enginesmith_server.jobs.cache import reusable_build, spec_key
+from enginesmith_server.jobs.records import change_job, insert_job, no_such_job, waiting_jobs
+from enginesmith_server.jobs.roster import Roster
+from enginesmith_server.jobs.transitions import result_fields, update_build
+from enginesmith_server.refusals import Refusal, blobs_missing
+from enginesmith_server.settings import Settings
+from enginesmith_shared.api import Artifact, BuildSpec, Job, JobEvent, JobReport, JobRequest, JobState
+from enginesmith_shared.signature import InputRange
+
+
+@dataclass
+class _Submission:
+    request: JobRequest
+    idempotency_key: str | None
+    spec: BuildSpec
+    spec_key: str
+    gone: set[str] = field(default_factory=set)
+    """Cached bundles that turned out to be lost."""
+    facts: ModelFacts | None = None
+
+    @property
+    def inputs(self) -> list[str]:
+        names = [self.spec.onnx, *self.spec.external_data.values(), self.spec.npz]
+        return list(dict.fromkeys(filter(None, names)))
+
+
+@dataclass(frozen=True)
+class Submissions:
+    settings: Settings
+    database: Database
+    vault: Vault
+    doorbell: Doorbell
+    circle: Circle
+
+    def submit(self, request: JobRequest, idempotency_key: str | None) -> tuple[Job, bool]:
+        """The job, and whether it is new rather than the answer to a repeated key."""
+        request = admission.canonical(request)
+        spec = BuildSpec(**{name: getattr(request, name) for name in BuildSpec.model_fields})
+        submission = _Submission(request, key_of(idempotency_key) if idempotency_key else None, spec, spec_key(spec))
+        # Files are slow, so they are looked at without the lock. If the build to be shared ends meanwhile, look again.
+        while True:
+            with self.database.read() as sql:
+                if job := _earlier_job(sql, submission):
+                    return job, False
+            self._examine(submission)
+            with self.database.write() as transaction:
+                if job := _earlier_job(transaction.sql, submission):
+                    return job, False
+                job = self._accept(transaction, submission)
+            if job:
+                self.circle.follow(job.id)
+                if job.state == JobState.QUEUED:
+                    self.doorbell.ring(job.target, job.id)
+                return job, True
+
+    def retry(self, job_id: str, idempotency_key: str | None) -> tuple[Job, bool]:
+        with self.database.read() as sql:
+            row = sql.execute(select(jobs.c.request, jobs.c.state).where(jobs.c.id == storable(job_id))).first()
+        if not row:
+            raise no_such_job(job_id)
+        if not JobState(row.state).finished:
+            raise Refusal("not_finished", f"job {job_id} is still {row.state}", "wait for it, or cancel it first")
+        request = JobRequest.model_validate_json(row.request)
+        return self.submit(request.model_copy(update={"cached_only": False}), idempotency_key)
+
+    def _examine(self, submission: _Submission) -> None:
+        """Refuse what cannot be done, the cheapest reason first, and read the model if it needs a build."""
+        request = submission.request
+        with self.database.read() as sql:
+            roster = Roster(sql, self.circle.id)
+            build = _shared_build(sql, roster, submission)
+        if build and build.state == JobState.SUCCEEDED:
+            if self.vault.size_of(build.artifact) is None:
+                submission.gone.add(build.artifact)
+                self._examine(submission)
+            return
+        if not (build and build.state == JobState.RUNNING):
+            admission.require_worker(roster, request)
+        missing = self.vault.missing(submission.inputs)
+        if request.cached_only and (missing or not build):
+            hint = "upload the missing files, and submit without cached_only"
+            raise Refusal("not_cached", "no identical build is finished or in flight", hint, missing=missing)
+        if missing:
+            raise blobs_missing(missing)
+        if not build:
+            submission.facts = inspect_model(self.vault, submission.spec, self.settings)
+
+    def _accept(self, transaction: Transaction, submission: _Submission) -> Job | None:
+        roster = Roster(transaction.sql, self.circle.id)
+        build = _shared_build(transaction.sql, roster, submission)
+        if build and build.state == JobState.SUCCEEDED:
+            return _from_cache(transaction, submission, build, roster)
+        self._require_room(transaction.sql)
+        if build:
+            return _join(transaction, submission, build)
+        if submission.facts:
+            return _start(transaction, submission, submission.facts, roster)
+        return None
+
+    def _require_room(self, sql: Connection) -> None:
+        queued = sql.execute(select(func.count()).where(jobs.c.state == JobState.QUEUED.value)).scalar_one()
+        if queued >= self.settings.max_queued_jobs:
+            raise Refusal(
+                "queue_full",
+                f"{queued} jobs are queued, which is this gateway's limit",
+                "try again later, add workers, or raise ENGINESMITH_MAX_QUEUED_JOBS on the gateway",
+            )
+
+
+def _earlier_job(sql: Connection, submission: _Submission) -> Job | None:
+    if not submission.idempotency_key:
+        return None
+    row = sql.execute(select(jobs).where(jobs.c.idempotency_key == submission.idempotency_key)).first()
+    if not row:
+        return None
+    first, again = JobRequest.model_validate_json(row.request), submission.request
+    if first.model_copy(update={"cached_only": again.cached_only}).model_dump() != again.model_dump():
+        raise Refusal(
+            "idempotency_conflict",
+            f"this Idempotency-Key already made job {row.id}, from a different request",
+            "send a new key with each new request",
+        )
+    return Job.model_validate_json(row.document)
+
+
+def _shared_build(sql: Connection, roster: Roster, submission: _Submission) -> Row[Any] | None:
+    return reusable_build(sql, roster, submission.spec_key, submission.gone) if submission.request.cache else None
+
+
+def _add_job(
+    transaction: Transaction,
+    submission: _Submission,
+    build_id: str,
+    inputs: tuple[InputRange, ...] = (),
+    detail: str | None = None,
+) -> Job:
+    request, moment = submission.request, as_datetime(transaction.now)
+    job = Job(
+        id=secrets.token_hex(8),
+        name=request.name or f"model-{request.onnx[:8]}",
+        state=JobState.QUEUED,
+        cached=False,
+        attempts=0,
+        worker=None,
+        error=None,
+        target=request.target,
+        precision=request.precision,
+        priority=request.priority,
+        inputs=inputs,
+        created_at=moment,
+        events=(JobEvent(at=moment, kind="queued", detail=detail),),
+    )
+    insert_job(transaction, job, request, build_id, submission.idempotency_key)
+    return job
+
+
+def _from_cache(transaction: Transaction, submission: _Submission, build: Row[Any], roster: Roster) -> Job:
+    report = transaction.sql.execute(select(builds.c.report).where(builds.c.id == build.id)).scalar_one()
+    fields = result_fields(
+        Artifact(sha256=build.artifact, size=build.artifact_size), JobReport.model_validate_json(report)
+    )
+    if not roster.offers(build.target):
+        notice = (
+            f"no worker for {build.target} is live; this cached bundle is by the last one's builder, {build.builder}"
+        )
+        fields["notices"] = (*fields["notices"], notice)
+    job = _add_job(transaction, submission, build.id)
+    detail = f"from the cache, built for job {build.job_id}"
+    return change_job(transaction, job, detail=detail, cached=True, worker=build.worker, **fields)
+
+
+def _join(transaction: Transaction, submission: _Submission, build: Row[Any]) -> Job:
+    first = waiting_jobs(transaction.sql, build.id)[0]
+    job = _add_job(transaction, submission, build.id, first.inputs, f"shares the build of job {first.id}")
+    update_build(transaction, build.id, priority=max(build.priority, job.priority))
+    if build.state == JobState.QUEUED:
+        return job
+    progress = {name: getattr(first, name) for name in ("state", "attempts", "worker", "stage")}
+    return change_job(transaction, job, "started", f"on {first.worker}", started_at=job.created_at, **progress)
+
+
+def _start(transaction: Transaction, submission: _Submission, facts: ModelFacts, roster: Roster) -> Job:
+    memory_floor = admission.memory_floor(roster, submission.request, facts.memory)
+    build_id = secrets.token_hex(8)
+    job = _add_job(transaction, submission, build_id, facts.inputs)
+    transaction.sql.execute(
+        builds.insert().values(
+            id=build_id,
+            job_id=job.id,
+            spec_key=submission.spec_key,
+            state=JobState.QUEUED.value,
+            target=job.target,
+            priority=job.priority,
+            has_samples=submission.spec.npz is not None,
+            memory_floor=memory_floor,
+            created_at=transaction.now,
+            attempts=0,
+            faults=0,
+            log_lines=0,
+            attempt_log_lines=0,
+            spec=submission.spec.model_dump_json(),
+        )
+    )
+    transaction.sql.execute(
+        build_inputs.insert(), [{"build_id": build_id, "sha256": name} for name in submission.inputs]
+    )
+    return job

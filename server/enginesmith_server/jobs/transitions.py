@@ -1,0 +1,87 @@
+"""The ways in which a build leaves its state, taking its jobs along. Each runs inside the caller's transaction."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sqlalchemy import Row, select
+
+from enginesmith_server.db.database import Transaction
+from enginesmith_server.db.tables import build_inputs, builds
+from enginesmith_server.jobs.build_logs import append_log, last_lines
+from enginesmith_server.jobs.records import change_job, read_job, tally, waiting_jobs
+from enginesmith_shared.api import Artifact, Job, JobError, JobReport, JobState
+
+_QUOTED_LINES = 10
+
+
+def update_build(transaction: Transaction, build_id: str, **values: Any) -> None:
+    transaction.sql.execute(builds.update().where(builds.c.id == build_id).values(values))
+
+
+def result_fields(artifact: Artifact, report: JobReport) -> dict[str, Any]:
+    """What a job shows of a build that succeeded."""
+    return {
+        "state": JobState.SUCCEEDED,
+        "artifact": artifact,
+        "inputs": report.manifest.input_ranges(),
+        "notices": report.manifest.notices,
+    }
+
+
+def succeed(transaction: Transaction, build: Row[Any], artifact: Artifact, report: JobReport) -> None:
+    result = {"artifact": artifact.sha256, "artifact_size": artifact.size, "report": report.model_dump_json()}
+    _end(transaction, build.id, JobState.SUCCEEDED, **result)
+    tally(transaction, "builds")
+    tally(transaction, "build_seconds", transaction.now - build.started_at)
+    for job in waiting_jobs(transaction.sql, build.id):
+        change_job(transaction, job, cached=job.id != build.job_id, **result_fields(artifact, report))
+
+
+def fail(transaction: Transaction, build: Row[Any], error: JobError) -> None:
+    _end(transaction, build.id, JobState.FAILED)
+    for job in waiting_jobs(transaction.sql, build.id):
+        change_job(transaction, job, detail=error.code, state=JobState.FAILED, error=error)
+
+
+def requeue(transaction: Transaction, build: Row[Any], reason: str) -> None:
+    """The lease's token is forgotten, so its holder can no longer publish."""
+    append_log(transaction, build.id, [f"attempt {build.attempts} ended: {reason}"])
+    update_build(transaction, build.id, state=JobState.QUEUED.value, lease_key=None, worker=None, stage=None)
+    tally(transaction, "requeued")
+    for job in waiting_jobs(transaction.sql, build.id):
+        change_job(transaction, job, "requeued", reason, state=JobState.QUEUED, worker=None, stage=None)
+
+
+def retry_or_fail(transaction: Transaction, build: Row[Any], error: JobError, max_attempts: int) -> None:
+    """For a fault that may be the worker's rather than the model's."""
+    update_build(transaction, build.id, faults=build.faults + 1)
+    if build.faults + 1 < max_attempts:
+        requeue(transaction, build, error.message)
+        return
+    message = f"{error.message}; gave up after {build.attempts} attempt{'s' * (build.attempts > 1)}"
+    if lines := last_lines(transaction.sql, build.id, _QUOTED_LINES):
+        message += ". The last log lines:" + "".join(f"\n  {line}" for line in lines)
+    fail(transaction, build, error.model_copy(update={"message": message}))
+
+
+def cancel(transaction: Transaction, job_id: str) -> Job:
+    """End one caller's job. Its build goes on for as long as another job waits for it."""
+    job, build_id = read_job(transaction.sql, job_id)
+    if job.state.finished:
+        return job
+    job = change_job(transaction, job, state=JobState.CANCELLED)
+    if others := waiting_jobs(transaction.sql, build_id):
+        update_build(transaction, build_id, job_id=others[0].id, priority=max(other.priority for other in others))
+    else:
+        _end(transaction, build_id, JobState.CANCELLED, lease_key=None)
+    return job
+
+
+def running_builds(transaction: Transaction, *conditions: Any) -> list[Row[Any]]:
+    return list(transaction.sql.execute(select(builds).where(builds.c.state == JobState.RUNNING.value, *conditions)))
+
+
+def _end(transaction: Transaction, build_id: str, state: JobState, **values: Any) -> None:
+    update_build(transaction, build_id, state=state.value, stage=None, **values)
+    transaction.sql.execute(build_inputs.delete().where(build_inputs.c.build_id == build_id))

@@ -1,0 +1,113 @@
+"""Routers whose routes check the caller's role, and only then read a bounded body."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from anyio import to_thread
+from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
+from pydantic_core import from_json
+from sqlalchemy import Connection
+
+from enginesmith_server.gateway import Gateway
+from enginesmith_server.refusals import Refusal, require_at_most
+from enginesmith_server.tokens import Role
+
+T = TypeVar("T")
+
+
+class Call(Request):
+    """A request, as a route gets it."""
+
+    _parsed: Any = None
+    _raw: bytes = b""
+
+    @property
+    def gateway(self) -> Gateway:
+        gateway: Gateway = self.app.state.gateway
+        return gateway
+
+    @property
+    def declared_size(self) -> int:
+        length = self.headers.get("content-length", "")
+        return int(length) if length.isdecimal() else 0
+
+    async def query(self, read: Callable[[Connection], T]) -> T:
+        """Read from the database, off the event loop."""
+
+        def run() -> T:
+            with self.gateway.database.read() as sql:
+                return read(sql)
+
+        return await to_thread.run_sync(run)
+
+    async def load_json(self) -> None:
+        """Stricter than FastAPI's own reading, which takes any size, NaN, and text that cannot be encoded again."""
+        limit = self.gateway.settings.max_request_bytes
+        body = bytearray()
+        require_at_most(self.declared_size, limit, "the request", "MAX_REQUEST_BYTES")
+        async for chunk in self.stream():
+            body += chunk
+            require_at_most(len(body), limit, "the request", "MAX_REQUEST_BYTES")
+        self._raw = bytes(body)
+        try:
+            self._parsed = from_json(self._raw, allow_inf_nan=False)
+        except ValueError as error:
+            raise Refusal("invalid_request", f"the body is not JSON: {error}", "send JSON, in UTF-8") from error
+
+    async def body(self) -> bytes:
+        return self._raw
+
+    async def json(self) -> Any:
+        return self._parsed
+
+
+def router_for(*roles: Role, prefix: str = "/v1", **options: Any) -> APIRouter:
+    """A router that is open to `roles` and to admins."""
+    return APIRouter(prefix=prefix, route_class=_route_class((*roles, Role.ADMIN)), **options)
+
+
+def open_router(**options: Any) -> APIRouter:
+    """A router that needs no token."""
+    return APIRouter(route_class=_route_class(None), **options)
+
+
+def _route_class(allowed: tuple[Role, ...] | None) -> type[APIRoute]:
+    class GuardedRoute(APIRoute):
+        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+            handle = super().get_route_handler()
+
+            async def guarded(request: Request) -> Response:
+                call = Call(request.scope, request.receive)
+                if allowed:
+                    await _authorise(call, allowed)
+                if self.body_field:
+                    await call.load_json()
+                return await handle(call)
+
+            return guarded
+
+    return GuardedRoute
+
+
+async def _authorise(call: Call, allowed: tuple[Role, ...]) -> None:
+    tokens = call.gateway.tokens
+    if not await tokens.required_now():
+        return  # the door has let in no one but this machine
+    scheme, _, secret = call.headers.get("authorization", "").partition(" ")
+    given = scheme.lower() == "bearer"
+    role = await tokens.role_of(secret.strip()) if given else None
+    if not role:
+        raise Refusal(
+            "unauthorized",
+            "the token is unknown or was revoked" if given else "this gateway needs a token",
+            "set ENGINESMITH_TOKEN, or send Authorization: Bearer TOKEN; enginesmith token create makes one",
+        )
+    if role not in allowed:
+        raise Refusal(
+            "forbidden",
+            f"a token with the role {role.value} may not do this",
+            f"use one with the role {' or '.join(each.value for each in allowed)}",
+        )
