@@ -1,0 +1,171 @@
+"""`prepare`, as Python calls it."""
+
+from __future__ import annotations
+
+import gc
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from enginesmith.export.artifacts import append_stamp, reference_samples
+from enginesmith.export.axes import AxisNames
+from enginesmith.export.bands import with_bands
+from enginesmith.export.extension import ExtensionOptions
+from enginesmith.export.proof import Proof
+from enginesmith.export.source import Source
+from enginesmith.export.trials import Budget, Trials
+from enginesmith_shared.errors import InputError
+from enginesmith_shared.extras import require
+from enginesmith_shared.files import StrPath, existing_file, whole_files
+from enginesmith_shared.ranges import parse_dynamic_dim
+from enginesmith_shared.reference import Reference, write_reference
+from enginesmith_shared.samples import write_samples
+from enginesmith_shared.signature import Signature
+from enginesmith_shared.sizes import parse_bytes
+from enginesmith_shared.timing import cpu_name
+
+
+@dataclass(frozen=True)
+class PrepareResult:
+    onnx: Path
+    npz: Path
+    reference: Path
+    model_id: str
+    signature: Signature
+    samples: tuple[str, ...]
+    """The labels of the samples in the npz and the reference."""
+    backend: str
+    """What the graph was compared with."""
+    sizes_checked: int
+    guards_checked: int
+    worst_rel_l2: float
+    skipped: tuple[str, ...]
+    """A sentence for each probe that was left out."""
+    notices: tuple[str, ...]
+    report: tuple[str, ...]
+    """For a sparse model, its capacities by layer."""
+
+
+def prepare(
+    model: StrPath,
+    onnx_out: StrPath,
+    npz_out: StrPath,
+    reference_out: StrPath,
+    *,
+    dynamic_dim: str | Sequence[str] = (),
+    bands: str | Sequence[str] = (),
+    npz: StrPath | None = None,
+    nnz_headroom: float | None = None,
+    worst_case_capacity: bool = False,
+    probe_bytes: int | str = "1GiB",
+    probe_seconds: float = 300,
+    on_progress: Callable[[str], None] = lambda text: None,
+) -> PrepareResult:
+    """Export a model file, or take an ONNX file and its `npz`, and prove the graph across the given ranges.
+
+    Writes all three files or none. Raises `ExportError` for a model that cannot be made right across its range, and
+    `InputError` for other bad input. Tracing patches PyTorch while it lasts, so prepare one model at a time.
+    """
+    dims = [parse_dynamic_dim(text) for text in _listed(dynamic_dim)]
+    budget = _budget(probe_bytes, probe_seconds)
+    path = existing_file(model, "model file")
+    outputs = [Path(output).expanduser() for output in (onnx_out, npz_out, reference_out)]
+    _refuse_overwriting(path, npz, outputs)
+    options = ExtensionOptions(nnz_headroom, worst_case_capacity)
+    on_progress(f"loading {path}")
+    with whole_files(*outputs) as staged, _rare_collections(), _open_source(path, npz, options) as source:
+        signature = source.signature(dims)
+        signature = with_bands(AxisNames(signature, source.positions), _listed(bands))
+        on_progress("exporting, and checking the range" if signature.profiles[0] else "exporting and checking")
+        proven = Proof(Trials(source, signature, budget), signature, staged[0]).prove()
+        stamp = append_stamp(staged[0], proven.signature, source.model_id())
+        samples = tuple(reference_samples(source, proven))
+        write_samples(staged[1], [each.sample for each in samples])
+        write_reference(staged[2], Reference(stamp.model_id, source.backend, cpu_name(), samples, proven.skipped))
+    names = AxisNames(proven.signature, source.positions)
+    notices = [*source.notices, *proven.notices, *_step_notices(names)]
+    if source.extension is None and options != ExtensionOptions():
+        notices.append(
+            "--nnz-headroom and --worst-case-capacity do not apply: they size the spconv layers of a .py file"
+        )
+    return PrepareResult(
+        onnx=outputs[0],
+        npz=outputs[1],
+        reference=outputs[2],
+        model_id=stamp.model_id,
+        signature=proven.signature,
+        samples=tuple(each.sample.label for each in samples),
+        backend=source.backend,
+        sizes_checked=proven.sizes_checked,
+        guards_checked=proven.guards_checked,
+        worst_rel_l2=proven.worst_rel_l2,
+        skipped=proven.skipped,
+        notices=tuple(notices),
+        report=tuple(source.extension.report()) if source.extension else (),
+    )
+
+
+def _listed(flags: str | Sequence[str]) -> Sequence[str]:
+    return [flags] if isinstance(flags, str) else flags
+
+
+def _budget(probe_bytes: int | str, probe_seconds: float) -> Budget:
+    count = parse_bytes(probe_bytes, "--probe-bytes") if isinstance(probe_bytes, str) else probe_bytes
+    if not (count > 0 and probe_seconds > 0):
+        raise InputError("--probe-bytes and --probe-seconds must be above zero", "try 1GiB and 300")
+    return Budget(count, probe_seconds)
+
+
+def _refuse_overwriting(model: Path, npz: StrPath | None, outputs: Sequence[Path]) -> None:
+    """An ONNX file or an npz may be replaced by its own prepared form, which keeps all that it held."""
+    replaceable = {model.resolve(): outputs[0] if _is_onnx(model) else None}
+    if npz is not None:
+        replaceable[Path(npz).expanduser().resolve()] = outputs[1]
+    for output in outputs:
+        if replaceable.get(output.resolve(), output) is not output:
+            raise InputError(f"the output {output} would overwrite an input of prepare", "choose another path")
+
+
+def _is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
+
+
+@contextmanager
+def _open_source(path: Path, npz: StrPath | None, options: ExtensionOptions) -> Iterator[Source]:
+    if _is_onnx(path):
+        from enginesmith.export.onnx_source import OnnxSource
+
+        require("onnxruntime", "cpu")
+        with tempfile.TemporaryDirectory(prefix="enginesmith-") as scratch:  # noqa: SIM117
+            with closing(OnnxSource(path, npz, Path(scratch))) as source:
+                yield source
+        return
+    if npz is not None:
+        raise InputError(
+            f"--npz goes with an .onnx file, and {path} is not one", "leave it out: get_fwd_args() is used"
+        )
+    for module in ("torch", "onnxscript", "onnxruntime"):
+        require(module, "torch")
+    from enginesmith.export.model_file import open_model_file
+    from enginesmith.export.torch_source import TorchSource
+
+    with open_model_file(path) as file:
+        yield TorchSource(file, options)
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Importing and tracing make millions of objects that stay, and Python would search them for garbage all along."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000, 20, 100)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+def _step_notices(names: AxisNames) -> Iterator[str]:
+    for symbol, step in names.signature.steps.items():
+        yield f"{names.label([symbol])}: the model takes only {step}; other sizes will raise InvalidShapeError"

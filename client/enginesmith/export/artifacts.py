@@ -1,0 +1,72 @@
+"""Writing what a proof leaves behind: the stamp, the samples and the reference."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from enginesmith.export.proof import Proven
+from enginesmith.export.source import Source
+from enginesmith.export.trials import Answer
+from enginesmith_shared.files import sha256_file
+from enginesmith_shared.onnx_files import files_id
+from enginesmith_shared.reference import ReferenceSample
+from enginesmith_shared.samples import Sample
+from enginesmith_shared.signature import Signature
+from enginesmith_shared.stamp import Stamp, write_stamp
+from enginesmith_shared.timing import Latency, time_on_host
+
+_EXAMPLE_SECONDS, _PROBE_SECONDS = 0.2, 0.03
+
+
+def append_stamp(path: Path, signature: Signature, model_id: str | None) -> Stamp:
+    """Protobuf merges messages that follow one another, so the weights need not be written a second time."""
+    weights = {file.name: sha256_file(file) for file in path.parent.iterdir() if file != path}
+    stamp = Stamp(**dict(signature), model_id=model_id or files_id(sha256_file(path), weights))
+    metadata: dict[str, str] = {}
+    write_stamp(metadata, stamp)
+    addition = onnx.ModelProto()
+    onnx.helper.set_model_props(addition, metadata)
+    with path.open("ab") as file:
+        file.write(addition.SerializeToString())
+    return stamp
+
+
+def reference_samples(source: Source, proven: Proven) -> list[ReferenceSample]:
+    """The frames, then the probes. A point that has an earlier sample's shapes is listed under its `also`."""
+    labelled = [(replace(frame, also=()), answer) for frame, answer in zip(source.frames, proven.frames, strict=True)]
+    for label, answer in proven.probes.items():
+        probe = Sample(label, answer.inputs, probe=True)
+        twin = next((number for number, (known, _) in enumerate(labelled) if known.shapes == probe.shapes), None)
+        if twin is None:
+            labelled.append((probe, answer))
+        else:
+            known, its_answer = labelled[twin]
+            labelled[twin] = replace(known, also=(*known.also, label)), its_answer
+    return [
+        ReferenceSample(
+            _in_engine_types(sample, proven.signature),
+            answer.outputs,
+            _latency(source, answer, _PROBE_SECONDS if number else _EXAMPLE_SECONDS),
+        )
+        for number, (sample, answer) in enumerate(labelled)
+    ]
+
+
+def _in_engine_types(sample: Sample, signature: Signature) -> Sample:
+    return replace(
+        sample, inputs={spec.name: np.asarray(sample.inputs[spec.name], spec.dtype) for spec in signature.inputs}
+    )
+
+
+def _latency(source: Source, answer: Answer, seconds: float) -> Latency:
+    """A run that is too slow to repeat in `seconds` was timed once already, when it gave its answer."""
+    if answer.seconds > seconds:
+        return Latency.of([answer.seconds * 1000])
+    return time_on_host(
+        partial(source.run, answer.inputs), warm_up_seconds=0, seconds=seconds, min_runs=3, max_runs=100
+    )

@@ -1,0 +1,56 @@
+"""Following guards to the sizes that must be probed, into the branches that the first trace did not take."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from enginesmith.export.axes import AxisNames, Sizes
+from enginesmith.export.guards import Guard, witnesses
+from enginesmith.export.points import Point
+from enginesmith.export.source import CannotRun, Trace
+from enginesmith.export.trials import Skipped, Trials
+from enginesmith_shared.errors import ExportError
+
+_MAX_TRACES = 8
+
+
+@dataclass(frozen=True)
+class Witness:
+    """Sizes at which the model does not do what was traced, because `guard` is broken."""
+
+    point: Point
+    guard: Guard
+
+    @property
+    def own_code(self) -> bool:
+        """Whether the branch is the user's, rather than a model library's."""
+        lines = [line for line in self.guard.stack if line.is_model_code]
+        return self.guard.is_branch and lines[-1].is_users
+
+
+def find_witnesses(trace: Trace, trials: Trials, names: AxisNames, planned: Sequence[Sizes]) -> Iterator[Witness]:
+    """A branch that was not taken can hold more branches, so it is traced too, once its witnesses have passed."""
+    pending, seen, traces = [trace], set(), 1
+    while pending:
+        current = pending.pop(0)
+        guards = current.guards()
+        for number, guard in enumerate(guards):
+            reached = tuple(each.condition for each in guards[: number + 1] if each.is_branch or each is guard)
+            if reached in seen or (not guard.is_branch and any(not guard.holds(sizes) for sizes in planned)):
+                continue
+            seen.add(reached)
+            found = witnesses(guard, guards[:number], names.signature, current.sizes)
+            probed = [Witness(Point("guard", sizes), guard) for sizes in (found if guard.is_branch else found[:2])]
+            yield from probed
+            if guard.is_branch and probed and traces < _MAX_TRACES and _may_hide_more(probed):
+                traces += 1
+                with suppress(CannotRun, Skipped, ExportError):
+                    pending.append(trials.source.trace(trials.answer(found[0]).inputs, names))
+
+
+def _may_hide_more(probed: Sequence[Witness]) -> bool:
+    """A library's shortcut for one size, such as attention's for one token, is left to the probes at that size."""
+    first = probed[0]
+    return len(probed) > 1 or (first.own_code and len(first.point.sizes) > len(first.guard.symbols))

@@ -1,0 +1,311 @@
+"""Exporting a model and proving the result across its range.
+
+1. Trace the model, and read the guards of the trace.
+2. Run the source model at the ends of the range and at sizes that break a guard. Sizes that cannot run become a
+   step or a refusal.
+3. Convert the trace, and compare the graph with the source model at all those sizes.
+4. Where they differ, trace once more at the size that differed: that side of a branch may be right for both.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from enginesmith.export import blame, graph, probes
+from enginesmith.export.axes import STATIC_WAY_OUT, AxisNames, Sizes, all_ranges
+from enginesmith.export.branches import Witness, find_witnesses
+from enginesmith.export.comparison import Comparison, Difference
+from enginesmith.export.guards import Guard, first_broken
+from enginesmith.export.limits import Limits
+from enginesmith.export.points import Point, corner_points, stored_points, sweep_points
+from enginesmith.export.screening import screen
+from enginesmith.export.source import CannotRun, Trace
+from enginesmith.export.trials import Answer, Skipped, Trials
+from enginesmith_shared.errors import CapacityExceededError, ExportError, InputError, InvalidValueError
+from enginesmith_shared.onnx_files import save_onnx
+from enginesmith_shared.samples import Sample
+from enginesmith_shared.signature import Signature, Step, describe_sizes
+
+BRANCHES_KEY = "enginesmith.size_branches"
+"""Set in the metadata of a graph whose source looked at sizes, so that its range cannot be widened without it."""
+_SWEEP_SECONDS = 0.25
+_LIFT_TRIES = 64
+
+
+class _Wrong(Exception):
+    """This trace is not right across the range, though one made at `retry` might be."""
+
+    def __init__(self, error: ExportError, retry: Sizes) -> None:
+        self.error = error
+        self.retry = retry
+
+
+class _Unrunnable(Exception):
+    def __init__(self, sizes: Sizes, error: CannotRun) -> None:
+        self.sizes = sizes
+        self.error = error
+
+
+@dataclass(frozen=True)
+class Proven:
+    signature: Signature
+    frames: list[Answer]
+    probes: dict[str, Answer]
+    """The stored points, by label."""
+    sizes_checked: int
+    guards_checked: int
+    worst_rel_l2: float
+    skipped: tuple[str, ...]
+    notices: list[str]
+
+
+class Proof:
+    def __init__(self, trials: Trials, signature: Signature, path: Path) -> None:
+        self._trials = trials
+        self._source = trials.source
+        self._signature = signature
+        self._path = path
+        self._example = signature.sizes_of(signature.example_shapes)
+        self._frames = [self._run_frame(frame) for frame in self._source.frames]
+        self._skipped: dict[tuple[int, ...], str] = {}
+        self._checked: set[tuple[int, ...]] = set()
+
+    @property
+    def _names(self) -> AxisNames:
+        return AxisNames(self._signature, self._source.positions)
+
+    def prove(self) -> Proven:
+        """Write the graph, with no stamp yet; raises `ExportError` if it cannot be made right."""
+        self._calibrate()
+        first = self._lifted(self._example)
+        try:
+            return self._attempt(first)
+        except _Wrong as wrong:
+            if (second := self._lifted(wrong.retry)) != first:
+                with suppress(_Wrong, ExportError):
+                    return self._attempt(second)
+            raise wrong.error from None
+
+    def _run_frame(self, frame: Sample) -> Answer:
+        try:
+            answer = self._trials.run(frame.inputs)
+        except CannotRun as error:
+            raise InputError(f"the model fails on its {frame.label}: {error}", "mend those inputs") from error
+        self._trials.remember(self._signature.sizes_of(frame.shapes), answer)
+        return answer
+
+    def _calibrate(self) -> None:
+        if extension := self._source.extension:
+            extension.study(self._source.run, self._source.frames, self._signature)
+            samples = list(self._source.frames)
+            for point in (*stored_points(self._signature), *corner_points(self._signature)):
+                with suppress(CannotRun, Skipped):
+                    inputs = self._trials.answer(point.sizes).inputs
+                    if all(inputs is not sample.inputs for sample in samples):
+                        samples.append(Sample(point.label, inputs, probe=True))
+            extension.calibrate(self._source.run, samples)
+
+    def _lifted(self, sizes: Sizes) -> Sizes:
+        """At size 0 or 1 PyTorch takes shortcuts that hold for no other size, so a trace is made at 2 or more."""
+        for symbol, bounds in all_ranges(self._signature).items():
+            if sizes[symbol] < 2 and bounds.min < bounds.max:
+                larger = [*range(2, min(max(bounds.max, 2), _LIFT_TRIES) + 1), bounds.max]
+                candidates = (sizes | {symbol: size} for size in larger)
+                sizes = next((each for each in candidates if self._trials.failure(each) is None), sizes)
+        return sizes
+
+    def _attempt(self, sizes: Sizes) -> Proven:
+        try:
+            inputs = self._trials.answer(sizes).inputs
+        except Skipped:
+            inputs = probes.derive(self._source.frames, self._signature, sizes)
+        trace = self._trials.trace = self._source.trace(inputs, self._names)
+        self._checked.clear()
+        self._settling(trace, lambda: self._answer_all(self._points()))
+        self._refuse_frozen(trace)
+        model, exported = trace.to_onnx(self._signature)
+        self._refuse_frozen(trace)
+        screen(model, self._names)
+        notices = _narrowing_notices(exported, graph.narrow_float64(model))
+        exported = graph.narrowed_signature(exported)
+        stacks = graph.tidy(model)
+        if any(guard.is_branch for guard in trace.guards()):
+            model.metadata_props[BRANCHES_KEY] = "yes"
+        save_onnx(model, self._path)
+        with closing(Comparison(self._path, exported, stacks)) as comparison:
+            self._compare_frames(comparison, trace, notices)
+            self._settling(trace, lambda: self._compare_range(comparison, trace))
+        if comparison.near_ties:
+            notices.append(
+                f"a few values of {', '.join(sorted(comparison.near_ties))} differ from the model's, as near ties "
+                "do; verify compares integers exactly, so consider returning the scores instead"
+            )
+        return Proven(
+            exported.model_copy(update={"profiles": self._signature.profiles, "steps": self._signature.steps}),
+            self._frames,
+            {point.label: answer for point, answer in self._answers(self._stored_points())},
+            len(self._checked),
+            len(trace.guards()),
+            comparison.worst_rel_l2,
+            tuple(self._skipped.values()),
+            notices,
+        )
+
+    def _settling(self, trace: Trace, check: Callable[[], None]) -> None:
+        """Repeat `check` until the source model runs at every size that it asks for."""
+        while True:
+            self._skipped.clear()
+            try:
+                return check()
+            except _Unrunnable as stop:
+                frozen = any(map(trace.freezing, self._example))
+                limits = Limits(self._trials, self._names, [] if frozen else trace.guards())
+                self._signature = limits.exclude(stop.sizes, stop.error)
+
+    def _stored_points(self) -> list[Point]:
+        """Where the max is beyond the budget, the largest size within it stands in."""
+        points = stored_points(self._signature)
+        sizes, ranges = self._signature.sizes_at("max"), all_ranges(self._signature)
+        while any(sizes[symbol] > self._example[symbol] for symbol in sizes) and not self._trials.affords(sizes):
+            steps = {symbol: self._signature.steps.get(symbol, Step()) for symbol in sizes}
+            halved = {s: steps[s].nearest(max(size // 2, self._example[s]), ranges[s]) for s, size in sizes.items()}
+            sizes = self._example if halved == sizes else halved
+        is_new = sizes not in (self._example, self._signature.sizes_at("max"))
+        return [*points, Point("large", sizes)] if is_new else points
+
+    def _points(self) -> list[Point]:
+        """Small sizes first: they fail fastest, and their times foretell the large ones'."""
+        points = [*self._stored_points(), *corner_points(self._signature)]
+        return sorted(points, key=lambda point: probes.input_bytes(self._signature, point.sizes))
+
+    def _answers(self, points: list[Point]) -> Iterator[tuple[Point, Answer]]:
+        for point in points:
+            try:
+                yield point, self._trials.answer(point.sizes)
+            except Skipped as reason:
+                self._skip(point, reason)
+            except CannotRun as error:
+                raise _Unrunnable(point.sizes, error) from None
+
+    def _answer_all(self, points: list[Point]) -> None:
+        list(self._answers(points))
+
+    def _skip(self, point: Point, reason: object) -> None:
+        text = f"the {point.label} probe ({describe_sizes(point.sizes)}) was skipped: {reason}"
+        self._skipped.setdefault(self._trials.key(point.sizes), text)
+
+    def _compare_frames(self, comparison: Comparison, trace: Trace, narrowed: list[str]) -> None:
+        for frame, answer in zip(self._source.frames, self._frames, strict=True):
+            sizes = self._signature.sizes_of(frame.shapes)
+            if difference := comparison.difference(answer):
+                if sizes != trace.sizes:
+                    raise self._wrong(comparison, trace, sizes, difference)
+                raise ExportError(
+                    f"the exported graph differs from the model on its {frame.label}: {difference.text}"
+                    + blame.where(difference.stack or trace.suspect()),
+                    "the model needs float64, which no target has; rescale it so that float32 will do"
+                    if narrowed
+                    else "look for NumPy, .item() or state in forward(), or an operator whose ONNX form differs",
+                )
+            self._checked.add(self._trials.key(sizes))
+
+    def _compare_range(self, comparison: Comparison, trace: Trace) -> None:
+        points = self._points()
+        found = find_witnesses(trace, self._trials, self._names, [point.sizes for point in points])
+        for point, answer in self._answers(points):
+            self._compare(comparison, trace, point, answer)
+        for witness in found:
+            for point, answer in self._answers([witness.point]):
+                self._compare(comparison, trace, point, answer, witness)
+        deadline = time.perf_counter() + _SWEEP_SECONDS
+        for number, point in enumerate(sweep_points(self._signature)):
+            # The example's neighbours are what reveals a step where there are no guards, so they are always tried.
+            is_optional = number >= len(self._example)
+            if is_optional and time.perf_counter() > deadline:
+                break
+            too_slow = is_optional and self._trials.expected_seconds(point.sizes) > _SWEEP_SECONDS / 4
+            if not too_slow and self._trials.key(point.sizes) not in self._checked:
+                try:
+                    self._compare(comparison, trace, point, self._trials.answer(point.sizes, keep=False))
+                except Skipped:
+                    continue
+                except CannotRun as error:
+                    raise _Unrunnable(point.sizes, error) from None
+
+    def _compare(
+        self, comparison: Comparison, trace: Trace, point: Point, answer: Answer, witness: Witness | None = None
+    ) -> None:
+        key = self._trials.key(point.sizes)
+        is_branch = witness is not None and witness.guard.is_branch
+        if key in self._checked and not is_branch:
+            return
+        try:
+            difference = comparison.difference(answer, strict=is_branch)
+            if witness and witness.own_code and not difference:
+                difference = self._loud_difference(comparison, answer)
+        except CapacityExceededError:
+            if point.label in ("sweep", "guard"):  # not calibrated on, and an engine would raise just as loudly
+                return
+            raise
+        if difference:
+            raise self._wrong(comparison, trace, point.sizes, difference, witness.guard if witness else None)
+        self._checked.add(key)
+
+    def _loud_difference(self, comparison: Comparison, answer: Answer) -> Difference | None:
+        """It counts only if the same noise at the example's size makes no difference."""
+        with suppress(CannotRun, InvalidValueError):
+            difference = comparison.difference(self._trials.run(probes.loud(answer.inputs)), record=False)
+            control = self._trials.run(probes.loud(self._frames[0].inputs))
+            if difference and not comparison.difference(control, record=False):
+                return Difference(f"on large values, {difference.text}")
+        return None
+
+    def _wrong(
+        self, comparison: Comparison, trace: Trace, sizes: Sizes, difference: Difference, guard: Guard | None = None
+    ) -> _Wrong:
+        guards = trace.guards()
+        guard = guard or first_broken([each for each in guards if each.is_branch], sizes) or first_broken(guards, sizes)
+        symbols = guard.symbols if guard else self._culprits(comparison, sizes)
+        opening = f"{self._names.label(symbols)}: at {self._names.at(sizes, symbols)} the exported graph is wrong"
+        if guard:
+            cause = f"; the export kept only the case {guard.condition}{blame.where(guard.stack)}"
+            remedy = "compute both cases and choose with torch.where, or prepare one range for each case"
+        else:
+            cause = blame.where(difference.stack or trace.suspect())
+            remedy = "narrow the range, or make that code mean the same at every size (squeeze() does not at size 1)"
+        error = ExportError(f"{opening} ({difference.text}){cause}", f"{remedy}, {STATIC_WAY_OUT}")
+        return _Wrong(error, sizes)
+
+    def _culprits(self, comparison: Comparison, sizes: Sizes) -> list[str]:
+        """The one axis that is enough to make the graph wrong, or else all that differ from the example."""
+        moved = [symbol for symbol, size in sizes.items() if size != self._example[symbol]] or list(sizes)
+        for symbol in moved:
+            with suppress(CannotRun, Skipped):
+                if comparison.difference(self._trials.answer(self._example | {symbol: sizes[symbol]}, keep=False)):
+                    return [symbol]
+        return moved
+
+    def _refuse_frozen(self, trace: Trace) -> None:
+        for symbol, bounds in all_ranges(self._signature).items():
+            if guard := trace.freezing(symbol):
+                error = ExportError(
+                    f"{self._names.label([symbol])}: the export froze it at size {trace.sizes[symbol]}, so it would "
+                    f"be wrong elsewhere in {bounds.min}..{bounds.max}{blame.where(guard.stack)}",
+                    "keep that size in tensor operations, not in a Python loop, list, comparison or NumPy call, "
+                    + STATIC_WAY_OUT,
+                )
+                odd = next(point for point in stored_points(self._signature) if point.label == "odd")
+                raise _Wrong(error, odd.sizes)
+
+
+def _narrowing_notices(signature: Signature, had_weights: bool) -> list[str]:
+    parts = [f"input {spec.name}" for spec in signature.inputs if spec.dtype == "float64"]
+    parts += [f"output {spec.name}" for spec in signature.outputs if spec.dtype == "float64"]
+    parts += ["weights"] if had_weights else []
+    if not parts:
+        return []
+    return [f"no target has float64, so these are narrowed to float32: {', '.join(parts)}; Engine casts such inputs"]
