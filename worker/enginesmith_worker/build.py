@@ -15,22 +15,26 @@ from enginesmith_shared import __version__, analysis
 from enginesmith_shared.api import JobReport
 from enginesmith_shared.bundle import write_bundle
 from enginesmith_shared.captures import Captures, write_captures
-from enginesmith_shared.graph_signature import resolve_model
-from enginesmith_shared.manifest import BUILD_LOG, BUILT_ONNX, CAPTURES, GRAPH_CHECK, Manifest
-from enginesmith_shared.onnx_files import load_onnx, save_onnx
+from enginesmith_shared.extras import require
+from enginesmith_shared.manifest import BUILD_LOG, BUILT_ONNX, CAPTURES, GRAPH_CHECK, BuiltBy, Manifest
+from enginesmith_shared.onnx_files import save_onnx
 from enginesmith_shared.targets import parse_target
 from enginesmith_worker.build_log import log, logging_to
 from enginesmith_worker.build_request import BuildRequest
 from enginesmith_worker.builders import BuildTask, builder_for
-from enginesmith_worker.measurement import check_graph, measure_engine, why_not_measured
-from enginesmith_worker.passes import normalise
-from enginesmith_worker.passes.inputs import with_output_shapes
+from enginesmith_worker.graph import Graph, make_graph
+from enginesmith_worker.measurement import check_graph, hidden_rounding_notices, measure_engine, why_not_measured
+from enginesmith_worker.precision.report import require_buildable
+
+_PACKAGES = {"cpu": "onnxruntime", "tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 
 
 def build_bundle(request: BuildRequest, on_stage: Callable[[str], None]) -> JobReport:
     """Write `request.output`. Raises `EnginesmithError` for a fault of the model, which a retry would not mend."""
     request.output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".enginesmith-", dir=request.output.parent) as name:
+    with tempfile.TemporaryDirectory(
+        prefix=".enginesmith-", dir=request.output.parent, ignore_cleanup_errors=True
+    ) as name:
         scratch = Path(name).absolute()
         members = scratch / "bundle"
         members.mkdir()
@@ -43,63 +47,73 @@ def build_bundle(request: BuildRequest, on_stage: Callable[[str], None]) -> JobR
 def _build(request: BuildRequest, scratch: Path, members: Path, on_stage: Callable[[str], None]) -> JobReport:
     started = time.monotonic()
     options, target = request.options, parse_target(request.options.target)
+    require_buildable(target, options.precision)
     builder = builder_for(target.backend)
     built_by = builder.describe(target, request.gpu)
-    log.info("enginesmith %s builds for %s in %s with %s", __version__, target, options.precision, built_by.version)
-    if options.precision != "fp32":
-        raise NotImplementedError
+    log.info("building for %s in %s, with %s %s", target, options.precision, built_by.backend, built_by.version)
 
-    on_stage("reading the model")
-    source = load_onnx(request.onnx)
-    resolved = resolve_model(source, request.npz)
-    model, signature, samples = source.model, resolved.signature, resolved.samples
-    plan = analysis.try_plan_memory(model, signature, options.precision, target.backend)
-    notices = resolved.notices + normalise(model, signature, target.backend, options.precision)
-    if not resolved.stamp:
-        signature = with_output_shapes(signature, model)
-    graph = (members if options.keep_onnx else scratch) / BUILT_ONNX
-    save_onnx(model, graph)
+    graph = make_graph(request, target, scratch, on_stage)
+    saved = (members if options.keep_onnx else scratch) / BUILT_ONNX
+    save_onnx(graph.model, saved)
+    not_measured = why_not_measured(built_by, graph.samples, request.gpu)
+    checking = _start_graph_check(graph, saved, scratch) if not_measured and graph.samples else None
 
-    not_measured = why_not_measured(built_by, samples, request.gpu)
-    checking: Future[Captures | None] | None = None
-    if not_measured and samples:
-        pool = ThreadPoolExecutor(1)
-        checking = pool.submit(check_graph, graph, signature, samples)
-        pool.shutdown(wait=False)
     on_stage("building")
-    built = builder.build(
-        BuildTask(
-            graph,
-            signature,
-            samples,
-            target,
-            members,
-            request.timing_cache,
-            request.gpu,
-            lambda text: on_stage(f"building {text}"),
-        )
+    task = BuildTask(
+        saved, graph.signature, graph.samples, target, members, request.timing_cache, request.gpu, on_stage
     )
+    built = builder.build(task)
     build_seconds = time.monotonic() - started
+    notices = [*graph.notices, *built.notices]
+
     captures = None
-    if not not_measured:
+    if not_measured:
+        log.info("the engine is not measured: %s", not_measured)
+    else:
         on_stage("measuring")
-        captures = measure_engine(members / built.engine, built.signature, built_by, samples, options, request.gpu)
+        captures = measure_engine(members / built.engine, built.signature, graph.samples, target.backend, request)
         write_captures(members / CAPTURES, captures)
-    elif checking and (checked := checking.result()):
-        write_captures(members / GRAPH_CHECK, checked)
+        if graph.precision_report.arithmetic_widened:
+            notices += hidden_rounding_notices(graph, captures, check_graph(graph, saved, scratch))
+    if checking:
+        on_stage("checking the graph on the CPU")
+        if checked := checking.result():
+            write_captures(members / GRAPH_CHECK, checked)
+    for notice in notices:
+        log.warning("%s", notice)
+
     manifest = Manifest(
         **dict(built.signature),
-        model_id=resolved.stamp.model_id if resolved.stamp else source.model_id(),
+        model_id=graph.model_id,
         target=str(target),
         precision=options.precision,
+        precision_report=graph.precision_report,
         built_by=built_by,
-        tools={"enginesmith": __version__, "onnx": onnx.__version__, "python": platform.python_version()},
+        tools=_tool_versions(built_by),
         engine=built.engine,
         not_measured=not_measured,
-        notices=(*notices, *built.notices),
-        memory_plan=plan,
-        estimated_memory=analysis.figures_of(plan),
+        notices=tuple(notices),
+        memory_plan=graph.memory_plan,
+        estimated_memory=analysis.figures_of(graph.memory_plan),
         builder_memory=built.memory,
         build_seconds=build_seconds,
     )
     return JobReport(manifest=manifest, captures=captures.report if captures else None)
+
+
+def _start_graph_check(graph: Graph, saved: Path, scratch: Path) -> Future[Captures | None]:
+    """It runs beside the build: both spend their time outside the interpreter. A failed build does not wait for it."""
+    pool = ThreadPoolExecutor(1, "graph-check")
+    checking = pool.submit(check_graph, graph, saved, scratch)
+    pool.shutdown(wait=False)
+    return checking
+
+
+def _tool_versions(built_by: BuiltBy) -> dict[str, str]:
+    return {
+        "enginesmith": __version__,
+        "python": platform.python_version(),
+        "onnx": onnx.__version__,
+        "onnxruntime": require("onnxruntime", "cpu").__version__,
+        _PACKAGES[built_by.backend]: built_by.version,
+    }

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from enginesmith_runtime.devices import why_cannot_run
 from enginesmith_runtime.measure import capture
 from enginesmith_runtime.session import Session
-from enginesmith_shared.api import BuildOptions
 from enginesmith_shared.captures import Captures
 from enginesmith_shared.errors import EnginesmithError
 from enginesmith_shared.manifest import BuiltBy
+from enginesmith_shared.onnx_files import save_onnx
 from enginesmith_shared.samples import Sample
+from enginesmith_shared.scoring import TOLERANCES, score_outputs
 from enginesmith_shared.signature import Signature, describe_shapes
+from enginesmith_shared.targets import Backend
 from enginesmith_worker.build_log import log
+from enginesmith_worker.build_request import BuildRequest
+from enginesmith_worker.graph import Graph
+from enginesmith_worker.precision.floats import FLOAT_TYPES
 
 
 def why_not_measured(built_by: BuiltBy, samples: Sequence[Sample], gpu: int | None) -> str | None:
@@ -29,14 +35,10 @@ def why_not_measured(built_by: BuiltBy, samples: Sequence[Sample], gpu: int | No
 
 
 def measure_engine(
-    engine: Path,
-    signature: Signature,
-    built_by: BuiltBy,
-    samples: Sequence[Sample],
-    options: BuildOptions,
-    gpu: int | None,
+    engine: Path, signature: Signature, samples: Sequence[Sample], backend: Backend, request: BuildRequest
 ) -> Captures:
-    with Session(signature, built_by.backend, engine, gpu=gpu or 0) as session:
+    options = request.options
+    with Session(signature, backend, engine, gpu=request.gpu or 0) as session:
         captures = capture(session, samples, benchmark=options.benchmark, profile_layers=options.profile_layers)
     for run in captures.report.samples:
         outcome = run.error or (f"p50 {run.latency_ms.p50:.3f} ms" if run.latency_ms else "ran")
@@ -44,11 +46,35 @@ def measure_engine(
     return captures
 
 
-def check_graph(graph: Path, signature: Signature, samples: Sequence[Sample]) -> Captures | None:
-    """The graph's outputs on the CPU, untimed. None for a graph that ONNX Runtime cannot load."""
+def check_graph(graph: Graph, saved: Path, scratch: Path) -> Captures | None:
+    """The graph's outputs on the CPU, with real rounding and no timing. None if ONNX Runtime cannot load it."""
+    rounds = graph.plan.precision in FLOAT_TYPES
+    if rounds:
+        model, saved = graph.model.clone(), scratch / "rounded.onnx"
+        graph.plan.make_rounding_real(model)
+        save_onnx(model, saved, external=True)
     try:
-        with Session(signature, "cpu", graph) as session:
-            return capture(session, samples, benchmark=False, profile_layers=False)
+        with Session(graph.signature, "cpu", saved) as session:
+            captures = capture(session, graph.samples, benchmark=False, profile_layers=False)
     except EnginesmithError as error:
         log.warning("the graph cannot be checked on the CPU: %s", error.message)
         return None
+    if not rounds:
+        return captures
+    backend = f"{captures.report.backend}, rounding each node to {graph.plan.precision}"
+    return replace(captures, report=captures.report.model_copy(update={"backend": backend}))
+
+
+def hidden_rounding_notices(graph: Graph, widened: Captures, rounded: Captures | None) -> list[str]:
+    """People try fp16 on a CPU before they build for a GPU, so say so where only the widening makes it right."""
+    if rounded is None:
+        return []
+    precision = graph.plan.precision
+    for sample, expected, actual in zip(graph.samples, widened.outputs, rounded.outputs, strict=True):
+        for score in score_outputs(expected, actual, TOLERANCES[precision], graph.signature.outputs):
+            if not score.passed:
+                return [
+                    f"a GPU rounds each node to {precision}, and would get output {score.name} wrong on the "
+                    f"{sample.label} sample ({score.problem}); enginesmith explain finds the node"
+                ]
+    return []

@@ -25,7 +25,7 @@ class BuildTask:
     """Every file written here becomes a member of the bundle."""
     timing_cache: Path | None = None
     gpu: int | None = None
-    on_progress: Callable[[str], None] = lambda text: None
+    on_stage: Callable[[str], None] = lambda text: None
 
 
 @dataclass(frozen=True)

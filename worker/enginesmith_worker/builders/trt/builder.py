@@ -87,7 +87,7 @@ class TensorRTBuilder(Builder):
             add_profiles(builder, config, network, signature, messages)
             cache_file = task.timing_cache if self.backend == "tensorrt" else None  # RTX times no kernels
             cache = _attach_timing_cache(config, cache_file, messages) if cache_file else None
-            monitor = progress_monitor(trt, task.on_progress)
+            monitor = progress_monitor(trt, task.on_stage)
             config.progress_monitor = monitor
 
             plan = builder.build_serialized_network(network, config)

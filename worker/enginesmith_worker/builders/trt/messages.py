@@ -17,6 +17,11 @@ _FIGURE_NAMES = {"Total Weights": "weights", "Total Activation": "activations", 
 _NO_DRIVER = re.compile(r"(CUDA|Cuda Runtime).*(error:? 35|driver version is insufficient)", re.IGNORECASE)
 """TensorRT for RTX reports this as an error on a machine with no GPU, and then builds as usual."""
 _ERRORS_SHOWN = 3
+_HINTS = {
+    "turing": "TensorRT for RTX has fewer kernels for sm_75; try --precision fp16, or the target sm_75",
+    "memory": "lower the top of the range, or use a lower precision; enginesmith inspect shows what needs the memory",
+}
+_GENERAL_HINT = "the job's log has every message; enginesmith inspect --arch-spec shows what the target cannot take"
 
 
 class Messages:
@@ -54,10 +59,9 @@ class Messages:
     def require(self, succeeded: bool, action: str) -> None:
         """TensorRT fails by returning None, False or -1, and tells only its logger why."""
         if not succeeded:
-            raise BuildError(
-                f"{self.product} could not {action}: {self.take_errors()}",
-                "the job's log has every message; enginesmith inspect --arch-spec shows what the target cannot take",
-            )
+            reason = self.take_errors()
+            hint = next((hint for sign, hint in _HINTS.items() if sign in reason.lower()), _GENERAL_HINT)
+            raise BuildError(f"{self.product} could not {action}: {reason}", hint)
 
 
 def progress_monitor(trt: Any, report: Callable[[str], None]) -> Any:
@@ -74,7 +78,7 @@ def progress_monitor(trt: Any, report: Callable[[str], None]) -> Any:
 
         def step_complete(self, phase_name: str, step: int) -> bool:
             if steps := outermost.get(phase_name):
-                report(f"{step + 1}/{steps}")
+                report(f"building, step {step + 1} of {steps}")
             return True  # False would cancel the build
 
         def phase_finish(self, phase_name: str) -> None:

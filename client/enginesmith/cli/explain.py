@@ -1,0 +1,35 @@
+"""`enginesmith explain`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from enginesmith import terminal
+
+
+def command(
+    onnx: Annotated[Path, typer.Option(help="The ONNX file that prepare wrote.")],
+    npz: Annotated[Path, typer.Option(help="The sample inputs that prepare wrote.")],
+    precision: Annotated[str, typer.Option(help="fp16, bf16 or int8.")] = "fp16",
+    keep_fp32: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Nodes that you keep in fp32 already; repeatable.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+) -> None:
+    """Find the first node at which low precision departs from fp32, and the --keep-fp32 that mends it.
+
+    It runs on this machine's CPU, with real rounding. The exit code is 0 whether or not a departure is found.
+
+    \b
+    Example:
+      enginesmith explain --onnx m.onnx --npz m.npz --precision fp16
+    """
+    from enginesmith.local.explain import explain, render
+
+    found = explain(onnx, npz, precision=precision, keep_fp32=keep_fp32 or (), on_stage=terminal.status)
+    for notice in found.notices:
+        terminal.notice(notice)
+    terminal.result(found.model_dump_json(indent=2) if as_json else render(found))

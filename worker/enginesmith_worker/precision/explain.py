@@ -1,0 +1,165 @@
+"""Finding where low precision departs from fp32, and the few nodes to keep in fp32 that mend it."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from collections import deque
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from enginesmith_shared.graph_signature import resolve_model
+from enginesmith_shared.manifest import KeptNode
+from enginesmith_shared.onnx_files import load_onnx
+from enginesmith_shared.records import Record
+from enginesmith_shared.samples import Sample
+from enginesmith_shared.scoring import TOLERANCES, Tolerance
+from enginesmith_shared.targets import Precision
+from enginesmith_worker.passes import normalise
+from enginesmith_worker.precision.patterns import MODULE_KEY, matches, patterns_for
+from enginesmith_worker.precision.plan import Plan, plan_precision
+from enginesmith_worker.precision.trials import Failure, Trials, relative_error
+
+_MAX_TRIALS = 48
+_SPARE = 0.5
+"""A mend leaves this share of the tolerance unused: a GPU's kernels round differently from ours."""
+
+
+class FailedOutput(Record):
+    name: str
+    sample: str
+    input_shapes: dict[str, tuple[int, ...]]
+    problem: str
+
+
+class Departure(Record):
+    node: str
+    op_type: str
+    module: str | None
+    rel_l2: float | None
+    """The error of its output. None where that is no longer finite, or has another size."""
+
+
+class Explanation(Record):
+    precision: Precision
+    passed: bool
+    """Whether every output is within verify's tolerance on every sample. If so, there is no failure or departure."""
+    samples: int
+    kept_fp32: tuple[KeptNode, ...]
+    """What compile keeps by itself, or by the patterns that were given."""
+    failure: FailedOutput | None = None
+    departure: Departure | None = None
+    keep_fp32: tuple[str, ...] = ()
+    """All the patterns to compile with, the given ones first. With them, every sample passes."""
+    low_precision_nodes: int
+    """With those patterns."""
+    notices: tuple[str, ...] = ()
+
+
+def explain(
+    onnx: Path, npz: Path, precision: Precision, keep_fp32: Sequence[str], on_stage: Callable[[str], None]
+) -> Explanation:
+    """Needs no GPU. The nodes are named and chosen as in a build for any target."""
+    source = load_onnx(onnx)
+    resolved = resolve_model(source, npz)
+    model, signature = source.model, resolved.signature
+    samples = sorted(resolved.samples, key=lambda sample: sum(array.size for array in sample.inputs.values()))
+    normalise(model, signature, "cpu", precision)
+    tolerance = TOLERANCES[precision]
+    with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:
+        on_stage(f"comparing {precision} with fp32")
+        plan = plan_precision(model, signature, samples, precision, keep_fp32, Path(folder))
+        trials = Trials(model, signature, plan, samples, Path(folder))
+        failure = trials.first_failure((), samples, tolerance)
+        result = Explanation(
+            precision=precision,
+            passed=failure is None,
+            samples=len(samples),
+            kept_fp32=plan.kept,
+            keep_fp32=tuple(keep_fp32),
+            low_precision_nodes=len(plan.lowered),
+            notices=(*resolved.notices, *plan.notices),
+        )
+        if failure is None:
+            return result
+        on_stage("looking for the fewest nodes to keep in fp32")
+        patterns, kept = _mend(model, plan, trials, samples, failure.sample)
+        found = {
+            "failure": _describe(failure),
+            "departure": _first_departure(model, plan, trials, failure, kept),
+            "keep_fp32": (*keep_fp32, *patterns),
+            "low_precision_nodes": len(plan.lowered - kept),
+        }
+        return result.model_copy(update=found)
+
+
+def _describe(failure: Failure) -> FailedOutput:
+    sample, score = failure.sample, failure.score
+    return FailedOutput(name=score.name, sample=sample.label, input_shapes=sample.shapes, problem=str(score.problem))
+
+
+def _mend(
+    model: ir.Model, plan: Plan, trials: Trials, samples: Sequence[Sample], failing: Sample
+) -> tuple[list[str], set[str]]:
+    """Patterns, and the nodes they keep. The search runs on the samples that have failed, and the proof on all."""
+    nodes = [node for node in model.graph if node.name in plan.lowered]
+    tolerance = TOLERANCES[plan.precision]
+    witnesses = [failing]
+    for _ in samples:
+        needed = _fewest([str(node.name) for node in nodes], trials, witnesses, _with_spare(tolerance))
+        patterns = patterns_for(needed, nodes)
+        kept = {str(node.name) for node in nodes if any(matches(pattern, node) for pattern in patterns)}
+        failure = trials.first_failure(kept, samples, tolerance)
+        if failure is None:
+            return patterns, kept
+        witnesses.append(failure.sample)
+    return ["*"], set(plan.lowered)
+
+
+def _with_spare(tolerance: Tolerance) -> Tolerance:
+    limits = {"rel_l2": tolerance.rel_l2 * _SPARE, "max_rel_error": tolerance.max_rel_error * _SPARE}
+    return tolerance.model_copy(update=limits)
+
+
+def _fewest(names: list[str], trials: Trials, samples: Sequence[Sample], tolerance: Tolerance) -> set[str]:
+    """Start with every node in fp32, which passes, and let ever smaller runs of them go while it still does."""
+    kept = set(names)
+    runs = deque(_halves(names))
+    for _ in range(_MAX_TRIALS):
+        if not runs:
+            break
+        run = runs.popleft()
+        if trials.first_failure(kept.difference(run), samples, tolerance):
+            runs.extend(_halves(run))
+        else:
+            kept.difference_update(run)
+    return kept
+
+
+def _halves(run: list[str]) -> list[list[str]]:
+    middle = len(run) // 2
+    return [run[:middle], run[middle:]] if middle else []
+
+
+def _first_departure(model: ir.Model, plan: Plan, trials: Trials, failure: Failure, kept: set[str]) -> Departure:
+    """The first node that is out of tolerance, and that the mend puts right: other errors do not reach the output."""
+    exact, rounded, mended = (trials.sketches(names, failure.sample) for names in (plan.lowered, (), kept))
+    errors: dict[ir.Node, float] = {}
+    for node in model.graph:
+        for name in (str(value.name) for value in node.outputs if value.name in exact):
+            error = relative_error(exact[name], rounded[name])
+            if relative_error(exact[name], mended[name]) < error * _SPARE:
+                errors[node] = max(error, errors.get(node, 0))
+    # An output can also fail on a few wild elements, with no tensor out of tolerance as a whole.
+    limit = min(TOLERANCES[plan.precision].rel_l2, max(errors.values(), default=0) * _SPARE)
+    first = next((node for node, error in errors.items() if error > limit), None)
+    node = first or next(node for node in model.graph if node.name in kept)
+    error = errors.get(node, 0.0)
+    return Departure(
+        node=str(node.name),
+        op_type=node.op_type,
+        module=node.metadata_props.get(MODULE_KEY) or None,
+        rel_l2=error if math.isfinite(error) else None,
+    )

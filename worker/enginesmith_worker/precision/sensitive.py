@@ -1,0 +1,77 @@
+"""Nodes that turn a small rounding error into a large one, and the arithmetic that leads up to them.
+
+These rules do not wait for a sample to go wrong: the epsilon under a square root matters only for a row of zeros,
+which the samples may never hold.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import onnx_ir as ir
+
+from enginesmith_worker.passes.structure import inputs_of
+from enginesmith_worker.precision import operators as ops
+from enginesmith_worker.precision.operators import constant_of, has_weights, op_of
+from enginesmith_worker.precision.spans import Span, Spans, is_fp32
+
+_LARGE_ANGLE = 16.0
+_ARITHMETIC = ops.MOVING | ops.ADDING | ops.SELECTING | ops.SCALING | ops.STEPPED | ops.SUMMING | {"Gemm"}
+_INDIFFERENT = ("IsInf", "IsNaN", "Shape", "Size")
+
+
+def sensitive_paths(graph: ir.Graph, spans: Spans) -> Iterator[tuple[ir.Node, str]]:
+    def is_large(value: ir.Value) -> bool:
+        return spans.get(value.name or "", Span()).peak > _LARGE_ANGLE
+
+    seen: set[ir.Node] = set()
+    seen_for_angles: set[ir.Node] = set()
+    for node in graph:
+        if op_of(node) in ops.PERIODIC and is_large(inputs_of(node)[0]):
+            role, values = "a large angle", inputs_of(node)
+            # Positions are multiplied by a matrix of frequencies, so this path goes on through weights.
+            path = _upstream(values, lambda each: has_weights(each) and not is_large(each.outputs[0]), seen_for_angles)
+        else:
+            role, values = _sensitive_inputs(node)
+            values = [value for value in values if is_fp32(value)]
+            path = _upstream(values, has_weights, seen)
+        if values and op_of(node) not in ops.RESIZING:
+            yield node, f"it takes {role}"
+        yield from ((each, f"it feeds {node.name} {role}") for each in path)
+
+
+def _sensitive_inputs(node: ir.Node) -> tuple[str, list[ir.Value]]:
+    op, inputs = op_of(node), inputs_of(node)
+    if op in ("Div", "Log", "Reciprocal") or (op == "Pow" and _is_root_or_inverse(node)):
+        value = inputs[1 if op == "Div" else 0]
+        return "a value that may be near zero", [] if value.is_initializer() else [value]
+    if op in ops.COORDINATE_INPUTS:
+        positions = ops.COORDINATE_INPUTS[op]
+        return "coordinates", [value for at, value in enumerate(node.inputs) if value is not None and at in positions]
+    if op in ops.STEPPED or (op and op not in _INDIFFERENT and not any(map(is_fp32, node.outputs))):
+        return "a value whose rounding can change a decision", inputs
+    return "", []
+
+
+def _is_root_or_inverse(power: ir.Node) -> bool:
+    exponent = constant_of(power.inputs[1])
+    return exponent is None or bool((exponent.numpy() < 1).any())
+
+
+def _upstream(start: list[ir.Value], ends_path: Callable[[ir.Node], bool], seen: set[ir.Node]) -> Iterator[ir.Node]:
+    """The producers of `start`, and theirs in turn for as long as they are plain arithmetic."""
+    pending = list(start)
+    while pending:
+        value = pending.pop()
+        node = value.producer()
+        if node is None or node in seen or not is_fp32(value) or ends_path(node):
+            continue
+        seen.add(node)
+        yield node
+        if op_of(node) in _ARITHMETIC and not _squares_a_layer(node):
+            pending += inputs_of(node)
+
+
+def _squares_a_layer(node: ir.Node) -> bool:
+    """A variance starts here. What lies before it is the layer being normalised, which may be narrow."""
+    return ops.is_square(node) and (op_of(node) == "Mul" or not _is_root_or_inverse(node))
