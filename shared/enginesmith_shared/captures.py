@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from enginesmith_shared.npz import Arrays, group, grouped, read_npz, write_npz
 from enginesmith_shared.records import Record, parse_record
 from enginesmith_shared.timing import Latency
+
+# NumPy loads late here: the API's records include these, and a cached compile needs no arrays.
+if TYPE_CHECKING:
+    from enginesmith_shared.npz import Arrays
 
 REPORT = "report.json"
 OUTPUTS = "outputs.npz"
@@ -51,6 +55,8 @@ class Captures:
 
 
 def write_captures(folder: Path, captures: Captures) -> None:
+    from enginesmith_shared.npz import grouped, write_npz
+
     folder.mkdir(parents=True, exist_ok=True)
     (folder / REPORT).write_text(captures.report.model_dump_json(indent=2), encoding="utf-8")
     arrays: Arrays = {}
@@ -64,6 +70,8 @@ def read_capture_report(folder: Path) -> CaptureReport:
 
 
 def read_captures(folder: Path) -> Captures:
+    from enginesmith_shared.npz import group, read_npz
+
     report = read_capture_report(folder)
     arrays = read_npz(folder / OUTPUTS, "captures")
     return Captures(report, tuple(group(arrays, f"{number}/") for number in range(len(report.samples))))

@@ -155,16 +155,14 @@ class Signature(Record):
 
     def range_of(self, symbol: str, profile: int | None = None) -> Range:
         """A symbol's bounds in one profile or over all of them, with the tuned size filled in."""
-        if profile is not None and not 0 <= profile < len(self.profiles):
-            raise InputError(f"there is no profile {profile}", f"the profiles are 0..{len(self.profiles) - 1}")
-        ranges = [each[symbol] for each in (self.profiles if profile is None else [self.profiles[profile]])]
+        ranges = [each[symbol] for each in self._chosen(profile)]
         example = self.sizes_of(self.example_shapes)[symbol]
         home = next((each for each in ranges if example in each), ranges[0])
         opt = self.steps.get(symbol, Step()).nearest(example, home) if home.opt is None else home.opt
         return Range(min=min(each.min for each in ranges), opt=opt, max=max(each.max for each in ranges))
 
     def sizes_at(self, point: Literal["min", "opt", "max"], profile: int | None = None) -> dict[str, int]:
-        return {symbol: getattr(self.range_of(symbol, profile), point) for symbol in self.profiles[0]}
+        return {symbol: getattr(self.range_of(symbol, profile), point) for symbol in self._chosen(profile)[0]}
 
     def sizes_of(self, shapes: Shapes) -> dict[str, int]:
         """The size that each symbol has in `shapes`, unchecked."""
@@ -221,6 +219,13 @@ class Signature(Record):
             f"no profile takes {describe_sizes(self.sizes_of(shapes))}",
             "the profiles are " + "; ".join(describe_sizes(profile) for profile in self.profiles),
         )
+
+    def _chosen(self, profile: int | None) -> Sequence[dict[str, Range]]:
+        if profile is None:
+            return self.profiles
+        if not 0 <= profile < len(self.profiles):
+            raise InputError(f"there is no profile {profile}", f"the profiles are 0..{len(self.profiles) - 1}")
+        return [self.profiles[profile]]
 
     def _check_size(self, where: str, axis: int | str, size: int) -> None:
         if isinstance(axis, int):

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import platform
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-
-import numpy as np
 
 from enginesmith_shared.records import Record
 
@@ -25,9 +24,10 @@ class Latency(Record):
 
     @classmethod
     def of(cls, milliseconds: Sequence[float]) -> Latency:
-        p50, p95, p99 = (float(value) for value in np.percentile(milliseconds, [50, 95, 99]))
-        mean = float(np.mean(milliseconds))
-        return cls(p50=p50, p95=p95, p99=p99, mean=mean, min=min(milliseconds), runs=len(milliseconds))
+        runs = len(milliseconds)
+        cuts = statistics.quantiles(milliseconds, n=100, method="inclusive") if runs > 1 else [*milliseconds] * 99
+        mean = statistics.fmean(milliseconds)
+        return cls(p50=cuts[49], p95=cuts[94], p99=cuts[98], mean=mean, min=min(milliseconds), runs=runs)
 
 
 def time_on_host(
