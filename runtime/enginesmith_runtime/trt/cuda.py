@@ -17,6 +17,14 @@ _HINTS = {
 }
 
 
+class NoDriverError(ExecutionError):
+    """The machine has no NVIDIA driver."""
+
+
+class NoGpuError(ExecutionError):
+    """The driver shows this process no GPU."""
+
+
 class Driver:
     """`extra` is the one to name if cuda-bindings is missing."""
 
@@ -25,7 +33,7 @@ class Driver:
         try:
             (status,) = self.api.cuInit(0)
         except RuntimeError as error:
-            raise ExecutionError(
+            raise NoDriverError(
                 "no NVIDIA driver is installed", "use a machine with an NVIDIA GPU and its driver, or compile for cpu"
             ) from error
         _check("cuInit", status)
@@ -67,4 +75,5 @@ class Driver:
 def _check(function: str, status: Any) -> None:
     if status.name != "CUDA_SUCCESS":
         hint = _HINTS.get(status.name, "enginesmith doctor --self-test checks the driver and the GPU")
-        raise ExecutionError(f"CUDA's {function} failed with {status.name}", hint)
+        kind = NoGpuError if status.name == "CUDA_ERROR_NO_DEVICE" else ExecutionError
+        raise kind(f"CUDA's {function} failed with {status.name}", hint)

@@ -11,7 +11,7 @@ from enginesmith_shared.extras import require
 from enginesmith_shared.targets import Backend
 
 PRODUCTS = {"tensorrt": "TensorRT", "rtx": "TensorRT for RTX"}
-_MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
+MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 _LEVELS = {"INTERNAL_ERROR": logging.ERROR, "ERROR": logging.ERROR, "WARNING": logging.WARNING, "INFO": logging.INFO}
 _REMEMBERED_ERRORS = 20
 
@@ -21,7 +21,7 @@ log.addHandler(logging.NullHandler())
 
 def load_tensorrt(backend: Backend) -> Any:
     """The module `tensorrt` or `tensorrt_rtx`. Importing it does not initialise CUDA."""
-    trt = require(_MODULES[backend], backend)
+    trt = require(MODULES[backend], backend)
     if backend == "tensorrt" and int(trt.__version__.partition(".")[0]) < 10:
         raise IncompatibleEngineError(f"TensorRT {trt.__version__} is too old", "install TensorRT 10.3 or later")
     return trt

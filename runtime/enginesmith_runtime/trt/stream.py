@@ -39,7 +39,7 @@ class Buffer:
     def view(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """Pinned memory as an array, valid until it grows."""
         memory = (ctypes.c_byte * self._size).from_address(self.address)
-        return np.ndarray(shape, dtype, memory)
+        return np.ndarray(shape, dtype, memoryview(memory))
 
     def free(self) -> None:
         address, self.address, self._size = self.address, 0, 0

@@ -1,0 +1,1 @@
+"""`enginesmith doctor`: what this machine has, what it can reach, and whether engines really run on it."""

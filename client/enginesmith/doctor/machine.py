@@ -1,0 +1,61 @@
+"""This machine's driver, GPUs and engine libraries."""
+
+from __future__ import annotations
+
+import importlib.util
+import platform
+
+from enginesmith.doctor.findings import Finding
+from enginesmith_runtime.devices import Gpu, list_gpus, platform_name
+from enginesmith_runtime.trt.cuda import Driver, NoDriverError, NoGpuError
+from enginesmith_runtime.trt.library import MODULES, PRODUCTS, load_tensorrt
+from enginesmith_shared import __version__
+from enginesmith_shared.errors import EnginesmithError, MissingExtraError
+from enginesmith_shared.extras import require
+from enginesmith_shared.sizes import format_bytes
+from enginesmith_shared.targets import Backend
+
+
+def release() -> list[Finding]:
+    detail = f"{__version__} on Python {platform.python_version()}, {platform_name()}"
+    return [Finding(name="Enginesmith", state="ok", detail=detail)]
+
+
+def driver_and_gpus() -> list[Finding]:
+    try:
+        driver = Driver()
+        version, gpus = driver.cuda_version(), list_gpus(driver)
+    except MissingExtraError:
+        hint = "install enginesmith[tensorrt] or enginesmith[rtx]"
+        return [
+            Finding(name="Driver", state="absent", detail="not looked for, since cuda-bindings is missing", hint=hint),
+            Finding(name="GPU", state="absent", detail="not looked for"),
+        ]
+    except NoDriverError as error:
+        return [Finding(name="Driver", state="absent", detail=error.message), _no_gpu()]
+    except NoGpuError as error:
+        return [Finding(name="Driver", state="ok", detail="installed"), _no_gpu(error.hint)]
+    except EnginesmithError as error:
+        return [Finding.of_error("Driver", error), _no_gpu()]
+    return [Finding(name="Driver", state="ok", detail=f"supports CUDA {version}"), *map(_describe, gpus)]
+
+
+def library(backend: Backend) -> list[Finding]:
+    """A library that is installed but cannot be imported is a fault; one that is not installed is not."""
+    name, module = ("ONNX Runtime", "onnxruntime") if backend == "cpu" else (PRODUCTS[backend], MODULES[backend])
+    try:
+        version = (require(module, backend) if backend == "cpu" else load_tensorrt(backend)).__version__
+    except EnginesmithError as error:
+        if importlib.util.find_spec(module):
+            return [Finding.of_error(name, error)]
+        return [Finding(name=name, state="absent", detail=f"not installed; enginesmith[{backend}] has it")]
+    return [Finding(name=name, state="ok", detail=version)]
+
+
+def _no_gpu(hint: str | None = None) -> Finding:
+    return Finding(name="GPU", state="absent", detail="none found", hint=hint)
+
+
+def _describe(gpu: Gpu) -> Finding:
+    detail = f"{gpu.name}, sm_{gpu.sm}, {format_bytes(gpu.memory_bytes)}"
+    return Finding(name=f"GPU {gpu.index}", state="ok", detail=detail)
