@@ -19,10 +19,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import psutil
 
-from enginesmith import Client
-from tests.support.models import Prepared, prepare_points
+from enginesmith import Client, Engine
+from tests.support.models import Prepared, point_inputs, prepare_points
 from tests.support.servers import free_port, wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -157,3 +158,26 @@ class Fleet:
         group.append(process.start(wait=False))
         self._stack.callback(process.kill)
         return process.wait_until_ready() if wait else process
+
+
+def submit(client, model, **options):
+    return client.compile(model.onnx, model.npz, **{"arch_spec": "cpu", "wait": False, **options})
+
+
+def compile_arguments(model, output, *flags):
+    return ["compile", "--arch-spec", "cpu", "--onnx", model.onnx, "--npz", model.npz, "--output", output, *flags]
+
+
+def assert_right_bundle(model, bundle):
+    """The bundle is whole, and its engine computes this model and no other."""
+    inputs = point_inputs(5)
+    np.testing.assert_allclose(Engine(bundle).run(**inputs)["scores"], model.expected(**inputs), rtol=1e-5, atol=1e-6)
+
+
+def assert_built_once(client, job, model):
+    """The job succeeds, is published a single time, and has the right bundle. Returns the finished job."""
+    bundle = model.onnx.with_name("bundle.tgz")
+    job = client.wait(job.id, output=bundle, timeout=120)
+    assert [event.kind for event in job.events if event.kind in ("succeeded", "failed", "cancelled")] == ["succeeded"]
+    assert_right_bundle(model, bundle)
+    return job
