@@ -39,10 +39,10 @@ def inspect_bundle(path: Path, target: Target | None, precision: Precision | Non
 
 def _other_target(manifest: Manifest, target: Target) -> tuple[Finding, ...]:
     built = manifest.built_by
-    release = (target.tensorrt or "").split(".") if target.tensorrt else []
-    if (
+    release = target.tensorrt.split(".") if target.tensorrt else []
+    if str(target) == manifest.target or (
         target.backend == built.backend
-        and target.sm in (None, *built.compute_capabilities)
+        and target.sm in built.compute_capabilities
         and built.version.split(".")[: len(release)] == release
     ):
         return ()

@@ -98,10 +98,10 @@ def _as_declared(file: OnnxFile, planner: Planner, budget: int | None) -> tuple[
 
 
 def _declared_input(value: ir.Value, shape: Sequence[int | str] | None) -> Input:
-    dims = shape and [
-        Axis(symbol=each) if isinstance(each, str) else Axis(min=each, opt=each, max=each) for each in shape
-    ]
-    return Input(name=str(value.name), dtype=_type_name(value), dims=None if dims is None else tuple(dims))
+    def axis(size: int | str) -> Axis:
+        return Axis(symbol=size) if isinstance(size, str) else Axis(min=size, opt=size, max=size)
+
+    return Input(name=str(value.name), dtype=_type_name(value), dims=None if shape is None else tuple(map(axis, shape)))
 
 
 def _type_name(value: ir.Value) -> str:

@@ -59,7 +59,7 @@ def ask_parser(model: ir.Model, target: Target, precision: Precision, known: lis
     if "unavailable" in answer:
         return tables_alone(f"{package} could not be asked ({answer['unavailable']})")
     if not answer["errors"]:
-        known = [finding for finding in known if finding.certain or finding.kind == "opset"]
+        known = [finding for finding in known if finding.certain or finding.node is None]
     return Verdict(known + _new_findings(handed, answer["errors"], known), answer["parser"])
 
 

@@ -33,7 +33,7 @@ def _truth(relation: Expr) -> int:
 
 
 _ELEMENTWISE: dict[str, Callable[..., Expr]] = {
-    "Abs": lambda x: x if _truth(x >= 0) else -x,
+    "Abs": lambda x: -x if x.is_nonpositive else sympy.Max(x, -x),
     "Div": _divide,
     "Equal": lambda x, y: _truth(sympy.Eq(x, y)),
     "Greater": lambda x, y: _truth(x > y),
@@ -51,9 +51,11 @@ def follow_sizes(ctx: ShapeInferenceContext, node: ir.Node) -> None:
     op_type = standard_op(node)
     if op_type == "Slice":
         _clamp_slice(ctx, node)
+    elif op_type in ("ConstantOfShape", "Pad", "TopK"):
+        _size_from_symbols(ctx, node)
     elif op_type in _ELEMENTWISE or op_type == "ReduceProd":
         output = node.outputs[0]
-        if output.dtype not in _SIZE_TYPES or output.const_value is not None or "fmod" in _set_flags(node):
+        if output.dtype not in _SIZE_TYPES or output.const_value is not None or node.attributes.get_int("fmod"):
             return
         operands = [_sizes(ctx, value) for value in (node.inputs[:1] if op_type == "ReduceProd" else node.inputs)]
         known = [sizes for sizes in operands if sizes]
@@ -66,10 +68,6 @@ def follow_sizes(ctx: ShapeInferenceContext, node: ir.Node) -> None:
         ctx.set_symbolic_value(output, [to_dim(result) for result in results])
 
 
-def _set_flags(node: ir.Node) -> list[str]:
-    return [name for name, attribute in node.attributes.items() if attribute.value]
-
-
 def _apply(function: Callable[..., Expr], operands: Sequence[Sequence[Expr]]) -> list[Expr]:
     length = max(map(len, operands))
     return [function(*(sizes[index % len(sizes)] for sizes in operands)) for index in range(length)]
@@ -78,6 +76,29 @@ def _apply(function: Callable[..., Expr], operands: Sequence[Sequence[Expr]]) ->
 def _sizes(ctx: ShapeInferenceContext, value: ir.Value | None) -> list[Expr] | None:
     dims = None if value is None else ctx.get_symbolic_value(value)
     return None if dims is None else [sympy.sympify(to_expr(dim)) for dim in dims]
+
+
+def _size_from_symbols(ctx: ShapeInferenceContext, node: ir.Node) -> None:
+    """For these operators the library reads only an argument that is a constant."""
+    first, *others = node.inputs
+    argument = first if node.op_type == "ConstantOfShape" else next(iter(others), None)
+    if first is None or first.shape is None or argument is None or argument.const_value is not None:
+        return
+    if (sizes := _sizes(ctx, argument)) is None:
+        return
+    dims = [to_expr(dim) for dim in first.shape]
+    if node.op_type == "ConstantOfShape":
+        dims = sizes
+    elif node.op_type == "TopK":
+        dims[node.attributes.get_int("axis", -1)] = sizes[0]
+    else:
+        axes = _sizes(ctx, others[2]) if len(others) > 2 and others[2] is not None else range(len(dims))
+        if axes is None:
+            return
+        for axis, before, after in zip(axes, sizes, sizes[len(axes) :], strict=False):
+            dims[int(axis)] += before + after
+    for output in node.outputs:
+        output.shape = ir.Shape(map(to_dim, dims))
 
 
 def _clamp_slice(ctx: ShapeInferenceContext, node: ir.Node) -> None:
@@ -116,5 +137,5 @@ def _slice_length(size: Expr, start: Expr, end: Expr, step: Expr) -> Expr | None
             return sympy.Max(index + size, low)
         return sympy.Min(index, high)
 
-    span = position(end) - position(start) if step > 0 else position(start) - position(end)
+    span = position(end) - position(start) if step > 0 else sympy.Max(position(start), 0) - position(end)
     return sympy.floor((sympy.Max(span, 0) + abs(step) - 1) / abs(step))

@@ -107,3 +107,6 @@ def _require_producers(model: ir.Model) -> None:
         for value in node.inputs:
             if value is not None and value.graph is None:
                 raise ValueError(f"{node_ref(node)} reads {value.name}, which nothing in the graph makes")
+    for value in model.graph.outputs:
+        if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
+            raise ValueError(f"nothing in the graph makes the output {value.name}")

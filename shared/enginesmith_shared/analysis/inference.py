@@ -90,7 +90,7 @@ class Inference:
         graph = self.model.graph
         for value in (value for each in (graph, *graph.subgraphs()) for value in each.initializers.values()):
             if (tensor := value.const_value) is not None:
-                value.shape, value.type = ir.Shape(tensor.shape), ir.TensorType(tensor.dtype)
+                value.shape, value.type = ir.Shape(tensor.shape.numpy()), ir.TensorType(tensor.dtype)
                 if tensor.size > SMALL_ELEMENTS:
                     value.const_value = None
         fed = [value for each in (graph, *graph.subgraphs()) for value in each.inputs if not value.is_initializer()]
@@ -186,7 +186,8 @@ class Inference:
         call = ir.Node(
             node.domain, node.op_type, inputs, attributes, overload=node.overload, num_outputs=len(node.outputs)
         )
-        graph = ir.Graph(filter(None, inputs), call.outputs, nodes=[call], opset_imports=self.model.opset_imports)
+        given = [value for value in inputs if value is not None]
+        graph = ir.Graph(given, call.outputs, nodes=[call], opset_imports=self.model.opset_imports)
         alone = ir.Model(graph, ir_version=self.model.ir_version, functions=list(self.model.functions.values()))
         infer_symbolic_shapes(alone, warn_on_missing=False)
         for value, inferred in zip(node.outputs, call.outputs, strict=True):

@@ -80,10 +80,10 @@ def _last_reads(nodes: list[ir.Node], unstored: set[ir.Value], homes: dict[ir.Va
 def _scratch(node: ir.Node, storage: Storage, device: Device) -> int:
     fn = memory_fn(node.domain, node.op_type, device)
     if fn is None:
-        return max((_body_bytes(body, storage, device) for body in subgraphs(node)), default=0)
+        return max((find_peak(body, storage, device).total for body in subgraphs(node)), default=0)
     if any(value is not None and static_shape(value) is None for value in node.inputs):
         return 0  # the plan lists that input
-    inputs = [value and static_shape(value) for value in node.inputs]
+    inputs = [None if value is None else static_shape(value) for value in node.inputs]
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     outputs = [static_shape(value) for value in node.outputs]
     first_type = next((value.dtype for value in node.inputs if value is not None), None)
@@ -100,7 +100,3 @@ def _scratch(node: ir.Node, storage: Storage, device: Device) -> int:
             "it takes the device and the input shapes, and must return a number of bytes",
         ) from error
     return size
-
-
-def _body_bytes(body: ir.Graph, storage: Storage, device: Device) -> int:
-    return find_peak(body, storage, device).total

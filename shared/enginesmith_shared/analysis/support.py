@@ -59,19 +59,28 @@ def find_unsupported(model: ir.Model, target: Target, precision: Precision = "fp
     Raises `ValueError` for a graph that is not valid.
     """
     flat = flat_copy(model, keep=lambda domain, name: domain == sparse.DOMAIN)
-    findings = []
-    if target.backend != "cpu":
-        if limit := tensorrt_limits.opset_limit(opset_of(flat), target):
-            findings.append(Finding(kind="opset", **vars(limit)))
-        for value in graph_inputs(flat):
-            findings += [
-                Finding(kind="type", **vars(each)) for each in _type_limits(value.dtype, f"input {value.name}")
-            ]
+    findings = [] if target.backend == "cpu" else list(_model_findings(flat, target, precision))
     varying = data_tensors(flat.graph, through_shapes=True)
     for node, runs in _needed_nodes(flat.graph, varying):
         if node.op_identifier() not in flat.functions:
             findings += _node_findings(node, flat, target, runs)
     return findings
+
+
+def _model_findings(model: ir.Model, target: Target, precision: Precision) -> Iterator[Finding]:
+    """What TensorRT cannot take, apart from single nodes."""
+    if limit := tensorrt_limits.opset_limit(opset_of(model), target):
+        yield Finding(kind="opset", **vars(limit))
+    limits = list(tensorrt_limits.precision_limits(model, target, precision))
+    for value in graph_inputs(model):
+        limits += _type_limits(value.dtype, f"the input {value.name}")
+    for kind, values in (("input", graph_inputs(model)), ("output", model.graph.outputs)):
+        limits += [
+            Limit(f"the {kind} {value.name} is float64, which TensorRT would turn into float32", "make it float32")
+            for value in values
+            if value.dtype == ir.DataType.DOUBLE
+        ]
+    yield from (Finding(kind="type", **vars(limit)) for limit in limits)
 
 
 def _needed_nodes(graph: ir.Graph, varying: set[ir.Value], runs: bool = True) -> Iterator[tuple[ir.Node, bool]]:

@@ -13,7 +13,7 @@ import onnx
 import onnx_ir as ir
 
 from enginesmith_shared.analysis.folding import SMALL_ELEMENTS
-from enginesmith_shared.targets import Target
+from enginesmith_shared.targets import Precision, Target
 
 _OUTSIDE = "do this step outside the model, or compile for cpu"
 _MASK = "keep the size fixed: multiply by the mask or use torch.where, and drop the rows outside the model"
@@ -123,6 +123,18 @@ def opset_limit(opset: int, target: Target) -> Limit | None:
         "export at opset 20, or convert it with onnx.version_converter",
         certain=False,
     )
+
+
+def precision_limits(model: ir.Model, target: Target, precision: Precision) -> Iterator[Limit]:
+    """Of GPUs before Ampere. Never certain, since the model may hold no tensor of the type."""
+    if target.sm is None or target.sm >= 80:
+        return
+    if precision == "bf16":
+        yield Limit(f"sm_{target.sm} has no bf16", "use --precision fp16", certain=False)
+    has_product = any(node.op_type in ("Gemm", "MatMul") for node in model.graph.all_nodes())
+    if precision == "fp32" and target.backend == "rtx" and has_product:
+        problem = f"TensorRT for RTX has no float32 matrix product on sm_{target.sm}"
+        yield Limit(problem, f"use --precision fp16, or compile for sm_{target.sm}", certain=False)
 
 
 def _is_before(target: Target, release: tuple[int, int]) -> bool:
