@@ -1,5 +1,6 @@
 """Building small graphs in this process, and looking into the bundles."""
 
+import importlib.util
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import onnx
 import onnx.reference
 import onnxruntime
+import pytest
 
 from enginesmith_shared.api import BuildOptions
 from enginesmith_shared.bundle import unpack_bundle
@@ -90,3 +92,14 @@ def error_of(expected, actual):
     """The worst relative L2 error over the outputs; NaN for a NaN."""
     pairs = [(want.astype(np.float64), got.astype(np.float64)) for want, got in zip(expected, actual, strict=True)]
     return np.max([np.linalg.norm(got - want) / np.linalg.norm(want) for want, got in pairs])
+
+
+needs_rtx = pytest.mark.skipif(
+    importlib.util.find_spec("tensorrt_rtx") is None, reason="tensorrt_rtx does not install on this platform"
+)
+TARGETS = ["cpu", pytest.param("rtx", marks=needs_rtx)]
+
+
+def outputs_of(bundle):
+    """The example's outputs: the engine's, or the graph check's where it could not be run."""
+    return list(bundle.captures("graph-check" if bundle.manifest.not_measured else "captures").outputs[0].values())

@@ -38,19 +38,10 @@ CASES = {
     "squares overflow": Case(
         "s = Mul(h, h) v = ReduceMean(s, axis) r = Sqrt(v) m = Div(h, r)", ROWS * 600, constants=ROW
     ),
-    "a sum of squares overflows inside one node": Case("r = ReduceL2(h, axis) m = Div(h, r)", ROWS * 200, constants=ROW),
-    "a norm overflows inside": Case(
-        "m = LayerNormalization(h, gain)", ROWS * 600, constants={"gain": np.ones(16, f32)}
-    ),
-    "the sum inside a mean overflows": Case(
-        "a = Abs(h) m = ReduceMean(a, axis)", normal(1000, 16, scale=200), constants=COLUMN
-    ),
     "a long sum stalls": Case("a = Abs(h) m = CumSum(a, axis)", normal(6000, 16, scale=0.1), constants={"axis": 0}),
     "an exponential overflows just beyond the samples": Case(
         "e = Exp(h) s = ReduceSum(e, axis) l = Log(s) m = Sub(h, l)", ROWS * 2.5, ROWS * 5, ROW
     ),
-    "softplus overflows inside": Case("m = Softplus(h)", ROWS * 10),
-    "log-softmax underflows inside": Case("m = LogSoftmax(h)", ROWS * 10),
     "an epsilon underflows under a root": Case(
         "s = Mul(h, h) v = ReduceMean(s, axis) g = Add(v, epsilon) r = Sqrt(g) m = Div(h, r)",
         unseen=WITH_A_ZERO_ROW,
@@ -94,7 +85,19 @@ CASES = {
     "a floor falls on the other side": Case(
         "s = Mul(x, cells) f = Floor(s) d = Sub(s, f) m = Mul(h, d)", constants={"cells": f32(100)}
     ),
-}  # fmt: skip
+}
+# The reference evaluator widens inside these operators. A GPU kernel need not.
+INNER_CASES = {
+    "a sum of squares overflows inside": Case("r = ReduceL2(h, axis) m = Div(h, r)", ROWS * 200, constants=ROW),
+    "a norm overflows inside": Case(
+        "m = LayerNormalization(h, gain)", ROWS * 600, constants={"gain": np.ones(16, f32)}
+    ),
+    "the sum inside a mean overflows": Case(
+        "a = Abs(h) m = ReduceMean(a, axis)", normal(1000, 16, scale=200), constants=COLUMN
+    ),
+    "softplus overflows inside": Case("m = Softplus(h)", ROWS * 10),
+    "log-softmax underflows inside": Case("m = LogSoftmax(h)", ROWS * 10),
+}
 
 
 def worst_error(case, folder):
@@ -104,6 +107,7 @@ def worst_error(case, folder):
     return bundle, np.max([error_of(files.expected(x=x), bundle.run_with_numpy(x=x)) for x in inputs])
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
 @pytest.mark.parametrize("name", CASES)
 def test_the_build_is_right_where_plain_fp16_is_not(name, tmp_path, monkeypatch):
     bundle, error = worst_error(CASES[name], tmp_path / "guarded")
@@ -115,6 +119,14 @@ def test_the_build_is_right_where_plain_fp16_is_not(name, tmp_path, monkeypatch)
     monkeypatch.setattr(plan, "find_hazards", lambda *args: {})
     _, plain_error = worst_error(CASES[name], tmp_path / "plain")
     assert not plain_error < 2e-2
+
+
+@pytest.mark.parametrize("name", INNER_CASES)
+def test_a_node_whose_inner_values_would_not_fit_is_kept(name, tmp_path):
+    bundle, error = worst_error(INNER_CASES[name], tmp_path)
+    (culprit,) = (node for node in bundle.graph.graph.node if node.output[0] == "m")
+    assert culprit.name in bundle.kept
+    assert error < 1e-2
 
 
 def test_a_harmless_graph_keeps_nothing(tmp_path):

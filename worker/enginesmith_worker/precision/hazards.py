@@ -32,6 +32,9 @@ def find_hazards(graph: ir.Graph, measured: Spans, dtype: ir.DataType) -> dict[i
     reasons: dict[ir.Node, str] = {}
     for node, reason in chain(finder.out_of_range(), finder.hidden_inside(), sensitive_paths(graph, measured)):
         reasons.setdefault(node, reason)
+    for node in graph:
+        if op_of(node) in ("Add", "Sub") and all(value.producer() in reasons for value in inputs_of(node)):
+            reasons.setdefault(node, "both its inputs are fp32, and rounding them first could lose their difference")
     return reasons
 
 

@@ -36,13 +36,20 @@ def _describe(error: Any) -> str:
 
 
 def _inputs(network: Any) -> dict[str, Any]:
-    return {tensor.name: tensor for tensor in map(network.get_input, range(network.num_inputs))}
+    """By their names in the ONNX. The parser puts `__` before the name of an input that is also an output."""
+    renamed = {f"__{name}": name for name in _outputs(network)}
+    tensors = map(network.get_input, range(network.num_inputs))
+    return {renamed.get(tensor.name, tensor.name): tensor for tensor in tensors}
+
+
+def _outputs(network: Any) -> dict[str, Any]:
+    return {tensor.name: tensor for tensor in map(network.get_output, range(network.num_outputs))}
 
 
 def _check_types(network: Any, signature: Signature, product: str) -> None:
     """The parser replaces a type that it lacks with a near one, and at most warns."""
-    outputs = {tensor.name: tensor for tensor in map(network.get_output, range(network.num_outputs))}
-    for kind, specs, tensors in (("input", signature.inputs, _inputs(network)), ("output", signature.outputs, outputs)):
+    inputs, outputs = _inputs(network), _outputs(network)
+    for kind, specs, tensors in (("input", signature.inputs, inputs), ("output", signature.outputs, outputs)):
         for spec in specs:
             if spec.name not in tensors:
                 continue
@@ -96,9 +103,9 @@ def add_profiles(builder: Any, config: Any, network: Any, signature: Signature, 
         points = [signature.shapes_for(signature.sizes_at(point, number)) for point in ("min", "opt", "max")]
         try:
             for spec in free:
-                profile.set_shape(spec.name, *(shapes[spec.name] for shapes in points))
+                profile.set_shape(tensors[spec.name].name, *(shapes[spec.name] for shapes in points))
             for name, values in valued.items():
-                profile.set_shape_input(name, values.min, values.opt, values.max)
+                profile.set_shape_input(tensors[name].name, values.min, values.opt, values.max)
         except (RuntimeError, ValueError):
             messages.require(False, f"take the ranges of profile {number}")
         messages.require(config.add_optimization_profile(profile) == number, f"add profile {number}")

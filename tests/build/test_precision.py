@@ -1,0 +1,172 @@
+"""What each precision builds, what the manifest says of it, and `--keep-fp32`."""
+
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from enginesmith_shared.errors import BuildError, InputError
+from enginesmith_shared.samples import Sample, write_samples
+from enginesmith_worker.precision import plan
+from tests.build.helpers import TARGETS, Files, build, error_of, matrix, needs_rtx, normal, outputs_of, save
+from tests.support.models import parse_model, point_inputs, prepare_points
+
+X = normal(2, 8, 6, 6)
+MODULES = ["stem.conv", "stem.act", "", "layers.1.linear", "layers.1.act", "layers.10.linear"]
+
+
+def network(tmp_path, *, marked=None):
+    text = """g (float[2, 8, 6, 6] x) => (float[2, 16] y, float[2, 64] features) {
+        c = Conv(x, kernel, bias) r = Relu(c) f = Flatten(r)
+        g = Gemm<transB=1>(f, first) features = Relu(g) y = MatMul(features, last) }"""
+    weights = {"kernel": normal(16, 8, 3, 3, scale=0.1), "bias": normal(16), "first": normal(64, 256, scale=0.06)}
+    model = parse_model(text, **weights, last=matrix(64, 16))
+    for node, module in zip(model.graph, MODULES, strict=True):
+        node.metadata_props["enginesmith.module"] = module
+        if node.name == marked:
+            node.metadata_props["enginesmith.keep_fp32"] = "1"
+    model.ir_version = 10
+    return save(tmp_path, model, {"x": X})
+
+
+@pytest.mark.parametrize(
+    ("target", "precision", "least", "most"),
+    [
+        ("cpu", "fp16", 1e-4, 2e-3),
+        ("cpu", "int8", 2e-3, 5e-2),
+        pytest.param("rtx", "fp16", 1e-4, 2e-3, marks=needs_rtx),
+        pytest.param("rtx", "bf16", 2e-3, 2e-2, marks=needs_rtx),
+        pytest.param("rtx", "int8", 2e-3, 5e-2, marks=needs_rtx),
+    ],
+)
+def test_a_low_precision_is_really_built_and_keeps_the_types_at_its_edges(tmp_path, target, precision, least, most):
+    files = network(tmp_path)
+    bundle = build(files, target, precision)
+    graph, report = bundle.graph, bundle.manifest.precision_report
+    onnx.checker.check_model(graph, full_check=True)
+    edges = [*graph.graph.input, *graph.graph.output]
+    assert [value.name for value in edges] == ["x", "y", "features"]
+    assert {value.type.tensor_type.elem_type for value in edges} == {onnx.TensorProto.FLOAT}
+    assert least < error_of(files.expected(x=X), outputs_of(bundle)) < most
+    assert report.low_precision_weight_share > 0.99
+    assert report.arithmetic_widened == (target == "cpu" and precision == "fp16")
+    assert (bundle.folder / "built.onnx").stat().st_size < 0.55 * files.onnx.stat().st_size
+
+
+@pytest.mark.parametrize("target", ["cpu", "rtx-sm_75", "t4"])
+def test_bf16_fails_by_name_where_the_target_lacks_it(tmp_path, target):
+    with pytest.raises(BuildError, match="cannot build bf16"):
+        build(network(tmp_path), target, "bf16")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "kept"),
+    [
+        ("Gemm_3", ["Gemm_3"]),
+        ("Relu", ["Relu_1", "Relu_4"]),
+        ("layers.1", ["Gemm_3", "Relu_4"]),
+        ("*.linear", ["Gemm_3", "MatMul_5"]),
+    ],
+)
+def test_a_pattern_matches_a_name_an_operator_or_a_module(tmp_path, pattern, kept):
+    bundle = build(network(tmp_path), precision="fp16", keep_fp32=(pattern,))
+    assert bundle.kept == dict.fromkeys(kept, f"it matches --keep-fp32 {pattern}")
+
+
+@pytest.mark.parametrize(("pattern", "offered"), [("gemm", "'Gemm'"), ("stem.cnov", "'stem.conv'"), ("", "any text")])
+def test_a_pattern_that_matches_nothing_is_an_error(tmp_path, pattern, offered):
+    with pytest.raises(InputError, match="matches no node") as error:
+        build(network(tmp_path), precision="fp16", keep_fp32=("Relu", pattern))
+    assert offered in error.value.hint
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_a_marked_node_keeps_its_fp32_weights(tmp_path, precision):
+    bundle = build(network(tmp_path, marked="Gemm_3"), precision=precision)
+    (gemm,) = (node for node in bundle.graph.graph.node if node.op_type == "Gemm")
+    assert (list(bundle.kept), list(gemm.input)) == (["Gemm_3"], ["f", "first"])
+    assert bundle.manifest.precision_report.low_precision_weight_share == pytest.approx(2184 / 18576, abs=1e-3)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_keeping_everything_is_exact_and_said_aloud(tmp_path, precision):
+    files = network(tmp_path)
+    bundle = build(files, precision=precision, keep_fp32=("*",))
+    assert f"computes nothing in {precision}" in bundle.manifest.notices[0]
+    assert error_of(files.expected(x=X), outputs_of(bundle)) < 1e-6
+
+
+def test_int8_scales_cover_every_frame_and_spare_other_consumers(tmp_path):
+    model = parse_model(
+        "g (float[4, 16] x) => (float[4, 16] y, float[4, 16] z) { y = MatMul(x, w) z = Neg(x) }", w=matrix(16, 16)
+    )
+    loud = normal(4, 16, scale=10, seed=1)
+    files = save(tmp_path, model, {"x": normal(4, 16)}, {"x": loud})
+    outputs = build(files, precision="int8").captures().outputs[1]
+    assert error_of(files.expected(x=loud), outputs.values()) < 3e-2
+    np.testing.assert_array_equal(outputs["z"], -loud)
+
+
+def test_int8_is_refused_without_samples_or_without_weights(tmp_path):
+    with pytest.raises(InputError, match="there is no npz"):
+        build(Files(network(tmp_path).onnx, None), precision="int8")
+    files = save(tmp_path, parse_model("g (float[4] x) => (float[4] y) { y = Relu(x) }"), {"x": normal(4)})
+    with pytest.raises(BuildError, match="int8 has nothing to quantise"):
+        build(files, precision="int8")
+
+
+def test_fp16_says_what_part_of_the_range_it_could_not_check(tmp_path):
+    files = prepare_points(tmp_path)
+    assert build(files, precision="fp16").manifest.notices == ()
+    write_samples(files.npz, [Sample("example", point_inputs(8))])
+    assert "reaches only N=8" in build(files, precision="fp16").manifest.notices[0]
+    assert "only constants were checked" in build(Files(files.onnx, None), precision="fp16").manifest.notices[0]
+
+
+def test_a_model_that_is_fp16_already_is_reported_as_it_is(tmp_path):
+    text = "g (float16[4, 16] x) => (float16[4, 16] y) { y = MatMul(x, w) }"
+    files = save(tmp_path, parse_model(text, w=matrix(16, 16).astype("f2")), {"x": normal(4, 16).astype("f2")})
+    for precision in ("fp32", "fp16"):
+        manifest = build(files, precision=precision).manifest
+        assert manifest.precision_report.low_precision_weight_share == 1
+        assert "own types" in manifest.notices[0]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_overflow_that_onnx_runtime_hides_is_still_seen(tmp_path, monkeypatch, target):
+    monkeypatch.setattr(plan, "find_hazards", lambda *args: {})
+    model = parse_model("g (float[4] x) => (float[4] y) { s = Mul(x, x) y = Sqrt(s) }")
+    bundle = build(save(tmp_path, model, {"x": np.float32([1, 2, 3, 300])}), target, "fp16")
+    assert outputs_of(bundle)[0].tolist() == [1, 2, 3, 300 if target == "cpu" else np.inf]
+    if target == "cpu":
+        assert "new infinite values" in bundle.manifest.notices[0]
+    else:
+        assert "rounding each node to fp16" in bundle.captures("graph-check").report.backend
+
+
+PROBE_A_CHAIN = """
+import resource, sys
+from pathlib import Path
+import numpy as np, onnxruntime
+from enginesmith_shared.samples import Sample
+from enginesmith_worker.passes.structure import infer_types
+from enginesmith_worker.precision.spans import measure_spans
+from tests.support.models import parse_model
+
+chain = " ".join(f"v{n + 1} = Neg(v{n})" for n in range(100))
+model = parse_model(f"g (float[N] v0) => (float[N] v100) {{ {chain} }}")
+infer_types(model)
+sample = Sample("example", {"v0": np.ones(1 << 21, np.float32)})
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+assert len(measure_spans(model, [sample], Path(sys.argv[1]))) == 101
+print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak resident size in Linux's units")
+def test_probing_holds_a_few_tensors_and_not_all_of_them(tmp_path, pytestconfig):
+    command = [sys.executable, "-c", PROBE_A_CHAIN, tmp_path]
+    grown_mib = int(subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, check=True).stdout)
+    assert grown_mib < 100  # the hundred tensors make 800

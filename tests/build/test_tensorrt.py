@@ -1,0 +1,134 @@
+"""The TensorRT adapter, on the real parser and builder of TensorRT for RTX.
+
+For the `tensorrt` backend, the same library stands in for `tensorrt`, and the GPU is made up.
+"""
+
+import numpy as np
+import pytest
+
+from enginesmith_runtime.devices import Gpu
+from enginesmith_shared.errors import BuildError, InputError
+from enginesmith_shared.signature import Range, ValueRange
+from enginesmith_worker import measurement
+from enginesmith_worker.builders import local_targets
+from enginesmith_worker.builders.trt import builder
+from tests.build.helpers import build, error_of, normal, outputs_of, save
+from tests.support.models import parse_model, point_inputs, prepare_points
+
+trt = pytest.importorskip("tensorrt_rtx")
+
+
+@pytest.fixture
+def profiles(monkeypatch):
+    """The (min, opt, max) of `points` in each profile that TensorRT is given."""
+    given, add = [], trt.IBuilderConfig.add_optimization_profile
+
+    def record(config, profile):
+        given.append([shape[0] for shape in profile.get_shape("points")])
+        return add(config, profile)
+
+    monkeypatch.setattr(trt.IBuilderConfig, "add_optimization_profile", record)
+    return given
+
+
+@pytest.fixture
+def orin(monkeypatch):
+    calls = []
+
+    class Driver:
+        def call(self, function, *args):
+            calls.append((function, *args))
+            return function
+
+    monkeypatch.setattr(builder, "Driver", Driver)
+    monkeypatch.setattr(builder, "find_gpus", lambda: [Gpu(0, "Other", 90, 1), Gpu(1, "Orin", 87, 8 << 30)])
+    monkeypatch.setattr(builder, "load_tensorrt", lambda backend: trt)
+    monkeypatch.setattr(trt, "__version__", "10.3.0")
+    monkeypatch.setattr(measurement, "why_cannot_run", lambda built_by, gpu: "the GPU is made up")
+    return calls
+
+
+def test_an_engine_that_cannot_run_here_carries_the_graph_check_instead(tmp_path, profiles):
+    files = prepare_points(tmp_path)
+    bundle = build(files, "rtx", benchmark=True, profile_layers=True)
+    manifest, report = bundle.manifest, bundle.captures("graph-check").report
+    assert profiles == [[1, 8, 64]]
+    assert (manifest.engine, manifest.not_measured) == ("model.engine", "the worker that built it has no GPU")
+    assert not (bundle.folder / "captures").exists()
+    assert (report.method, report.layers, {run.latency_ms for run in report.samples}) == (None, (), {None})
+    assert error_of([files.expected(**point_inputs(8))], outputs_of(bundle)) < 1e-6
+    assert manifest.built_by.compute_capabilities == (80, 86, 89, 120, 121)
+    assert manifest.builder_memory.weights >= files.weight.nbytes
+    assert any(stage.startswith("building, step") for stage in bundle.stages)
+    assert "ERROR" not in (bundle.folder / "build.log").read_text()
+
+
+def test_three_bands_become_three_profiles_in_order(tmp_path, profiles):
+    bands = ({"N": Range(min=1, max=16)}, {"N": Range(min=17, opt=24, max=32)}, {"N": Range(min=33, max=64)})
+    bundle = build(prepare_points(tmp_path, profiles=bands), "rtx-sm_89")
+    assert profiles == [[1, 8, 16], [17, 24, 32], [33, 33, 64]]
+    assert (bundle.manifest.profiles, bundle.manifest.built_by.compute_capabilities) == (bands, (89,))
+
+
+def test_an_input_that_sets_a_shape_is_fixed_at_the_values_of_the_npz(tmp_path):
+    text = "g (float[2, 6] x, int64[2] shape) => (float[?, ?] y) { y = Reshape(x, shape) }"
+    bundle = build(save(tmp_path, parse_model(text), {"x": normal(2, 6), "shape": np.int64([3, 4])}), "rtx")
+    assert bundle.manifest.inputs[1].values == ValueRange(min=(3, 4), opt=(3, 4), max=(3, 4))
+    assert "input 1 (shape) set a shape" in bundle.manifest.notices[0]
+    with pytest.raises(InputError, match="neither a value range nor an npz"):
+        build(save(tmp_path, parse_model(text)), "rtx")
+
+
+def test_a_scatter_loses_the_reduction_that_early_parsers_refuse(tmp_path):
+    text = 'g (float[4] x, float[1] u) => (float[4] y) { y = ScatterND<reduction="none">(x, at, u) }'
+    assert not build(save(tmp_path, parse_model(text, at=np.int64([[2]]))), "rtx").graph.graph.node[0].attribute
+
+
+def test_a_failed_build_gives_the_reason_that_tensorrt_logged(tmp_path):
+    with pytest.raises(BuildError, match=r"could not build the engine.*MatMul_0.*Turing") as failure:
+        build(prepare_points(tmp_path), "rtx-sm_75")
+    assert "--precision fp16" in failure.value.hint
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "failure", "message"),
+    [
+        ("Builder", "create_network", None, "create a network"),
+        ("Builder", "create_builder_config", None, "create a builder configuration"),
+        ("Builder", "create_optimization_profile", None, "create an optimisation profile"),
+        ("Builder", "build_serialized_network", None, "build the engine"),
+        ("IBuilderConfig", "add_optimization_profile", -1, "add profile 0"),
+        ("IBuilderConfig", "set_compute_capability", False, "build for sm_89"),
+        ("OnnxParser", "parse_from_file", False, "refused the graph"),
+    ],
+)
+def test_every_quiet_failure_becomes_an_error(tmp_path, monkeypatch, kind, method, failure, message):
+    monkeypatch.setattr(getattr(trt, kind), method, lambda *args: failure)
+    with pytest.raises(BuildError, match=message):
+        build(prepare_points(tmp_path), "rtx-sm_89")
+
+
+def test_a_gpu_is_announced_under_each_name_that_reaches_it(orin):
+    announced = {each.target: each for each in local_targets(1)}
+    assert [name for name in announced if name.startswith("sm_")] == ["sm_87", "sm_87-trt10", "sm_87-trt10.3"]
+    assert (announced["sm_87"].device, announced["sm_87"].memory_bytes) == ("Orin", 8 << 30)
+    assert announced["rtx"].memory_bytes is None
+
+
+@pytest.mark.parametrize("target", ["sm_90", "sm_87-trt11", "sm_87-trt10.4"])
+def test_one_target_never_falls_back_to_another(tmp_path, orin, target):
+    with pytest.raises(BuildError, match=r"TensorRT 10\.3\.0 and Orin \(sm_87\)"):
+        build(prepare_points(tmp_path), target, gpu=1)
+
+
+@pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")
+@pytest.mark.parametrize("stored", [None, b"not a timing cache"])
+def test_a_build_uses_its_own_gpu_and_rewrites_the_timing_cache(tmp_path, orin, stored):
+    cache = tmp_path / "timing.cache"
+    if stored:
+        cache.write_bytes(stored)
+    bundle = build(prepare_points(tmp_path), "orin", gpu=1, timing_cache=cache)
+    assert (bundle.manifest.target, bundle.manifest.built_by.device) == ("sm_87", "Orin")
+    assert [call[0] for call in orin[-2:]] == ["cuCtxPushCurrent", "cuCtxPopCurrent"]
+    assert orin[0] == ("cuDeviceGet", 1)
+    assert cache.read_bytes() not in (b"", stored)
