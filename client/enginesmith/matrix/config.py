@@ -1,0 +1,179 @@
+"""Reading `enginesmith.toml`."""
+
+from __future__ import annotations
+
+import codecs
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from enginesmith_shared.errors import InputError, did_you_mean
+from enginesmith_shared.files import StrPath, existing_file
+from enginesmith_shared.ranges import parse_dynamic_dim
+from enginesmith_shared.targets import Precision, parse_precision, parse_target
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+Words = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Percent = Annotated[
+    float, BeforeValidator(lambda value: float(value.strip().removesuffix("%")) if isinstance(value, str) else value)
+]
+
+
+class Options(BaseModel):
+    """Keys that stand at the top, for every model, or in a model's own table."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    targets: Words = Field(default=[], min_length=1)
+    precisions: Words = Field(default=["fp32"], min_length=1)
+    benchmark: bool = True
+    profile_layers: bool = True
+    keep_onnx: bool = False
+    priority: int = Field(default=5, ge=0, le=9)
+    wait_for_worker: bool = False
+    allow_unmeasured: bool = False
+    rel_l2: float | None = Field(default=None, ge=0)
+    cosine: float | None = Field(default=None, ge=0, le=1)
+    max_rel_error: float | None = Field(default=None, ge=0)
+    max_error: float | None = Field(default=None, ge=0)
+    max_latency_ms: float | None = Field(default=None, ge=0)
+    baseline: str | None = None
+    max_regression: Percent = Field(default=10, ge=0)
+    gate_at: Words = []
+
+
+T = TypeVar("T", bound=Options)
+
+
+class ModelEntry(Options):
+    file: str
+    name: str | None = None
+    npz: str | None = None
+    dynamic_dims: Words = []
+    bands: Words = []
+    nnz_headroom: float | None = None
+    worst_case_capacity: bool = False
+    keep_fp32: Words = []
+
+
+class _File(Options):
+    output: str = "build"
+    server: str | None = None
+    models: list[dict[str, Any]] = Field(min_length=1)
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    slug: str
+    """The name as it is safe in a file's name."""
+    file: Path
+    npz: Path | None
+    baseline: Path | None
+    """The output folder of an earlier run."""
+    builds: list[tuple[str, Precision]]
+    options: ModelEntry
+
+
+@dataclass(frozen=True)
+class Config:
+    output: Path
+    server: str | None
+    models: list[Model]
+
+
+def read_config(path: StrPath) -> Config:
+    """Check all that can be checked before any work starts. Paths are relative to the file."""
+    file = existing_file(path, "configuration file")
+    folder = file.absolute().parent
+    try:
+        top = _validate(_File, _parse(file.read_bytes()))
+        shared = top.model_dump(include=set(Options.model_fields), exclude_unset=True)
+        models = [_model(number, shared, table, folder) for number, table in enumerate(top.models, 1)]
+        _require_distinct(models)
+    except InputError as error:
+        raise InputError(f"{file}: {error.message}", error.hint) from error
+    return Config(_locate(folder, top.output), top.server, models)
+
+
+def _parse(content: bytes) -> dict[str, Any]:
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return dict(tomllib.loads(re.sub(r"\r+\n?", "\n", text)))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"line {line} is not UTF-8", "save the file as UTF-8") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"it is not valid TOML: {error}", "put text in straight quotes, and a path with backslashes in single ones"
+        ) from error
+
+
+def _validate(kind: type[T], table: Mapping[str, Any]) -> T:
+    values = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")  # as the flags are spelt
+        if name not in kind.model_fields:
+            raise InputError(f"unknown key {key!r}", _key_hint(name, kind))
+        if name in values:
+            raise InputError(f"the key {name!r} is given twice", "keep one")
+        values[name] = value
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = first["loc"][0]
+        if key == "models":
+            raise InputError("it lists no models", 'give each a [[models]] table, with file = "model.py"') from error
+        if first["type"] == "missing":
+            raise InputError(f"the key {key!r} is missing", "add it") from error
+        raise InputError(f"{key} = {values[str(key)]!r}: {first['msg']}", f"correct the value of {key}") from error
+
+
+def _key_hint(name: str, kind: type[Options]) -> str:
+    if name in _File.model_fields:
+        return "it belongs at the top of the file, above the first [[models]]"
+    if name in ModelEntry.model_fields:
+        return "it belongs in a [[models]] table"
+    flag = {"arch_spec": "targets", "path": "file", "onnx": "file"}.get(name, name.lower())
+    return f"{did_you_mean(flag, kind.model_fields)}the keys here are {', '.join(sorted(kind.model_fields))}"
+
+
+def _model(number: int, shared: dict[str, Any], table: dict[str, Any], folder: Path) -> Model:
+    try:
+        own = _validate(ModelEntry, table)
+        entry = own.model_copy(update={key: value for key, value in shared.items() if key not in own.model_fields_set})
+        if not entry.targets:
+            raise InputError("it has no targets", 'add targets = ["cpu"] to it, or to the top of the file')
+        for flag in entry.dynamic_dims:
+            parse_dynamic_dim(flag)
+        builds = [(str(parse_target(t)), parse_precision(p)) for t in entry.targets for p in entry.precisions]
+        file = existing_file(_locate(folder, entry.file), "model")
+        npz = existing_file(_locate(folder, entry.npz), "npz") if entry.npz else None
+    except InputError as error:
+        raise InputError(f"model {number}: {error.message}", error.hint) from error
+    name = entry.name or file.stem
+    slug = re.sub(r"[^\w.-]+", "-", name).strip(".-")[:60] or f"model-{number}"
+    baseline = _locate(folder, entry.baseline) if entry.baseline else None
+    return Model(name, slug, file, npz, baseline, list(dict.fromkeys(builds)), entry)
+
+
+def _locate(folder: Path, path: str) -> Path:
+    return folder / Path(path.replace("\\", "/")).expanduser()
+
+
+def _require_distinct(models: list[Model]) -> None:
+    slugs = [model.slug.casefold() for model in models]
+    for model, slug in zip(models, slugs, strict=True):
+        if slugs.count(slug) > 1:
+            raise InputError(f"two models would write to the folder {model.slug!r}", "give each its own name")

@@ -1,0 +1,144 @@
+"""Running a matrix. One cell's failure never stops the others."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from enginesmith import terminal
+from enginesmith.matrix.config import Config, Model
+from enginesmith.service.client import Client
+from enginesmith.verification.api import verify
+from enginesmith.verification.report import VerifyReport
+from enginesmith_shared.api import Job
+from enginesmith_shared.errors import EnginesmithError, InputError
+from enginesmith_shared.targets import Precision
+
+
+@dataclass
+class Cell:
+    """One model for one target and precision, and how far it got."""
+
+    model: Model
+    target: str
+    precision: Precision
+    folder: Path
+    job: Job | None = None
+    report: VerifyReport | None = None
+    failed_step: str | None = None
+    error: EnginesmithError | None = None
+
+    @property
+    def title(self) -> str:
+        return f"{self.model.name} {self.target} {self.precision}"
+
+    @property
+    def bundle(self) -> Path:
+        return self.folder / f"{self.target}.{self.precision}.tgz"
+
+    @property
+    def exit_code(self) -> int:
+        if self.report is None:
+            return self.error.exit_code if self.error else 1
+        excused = self.report.outcome == "not_measured" and self.model.options.allow_unmeasured
+        return 0 if excused else self.report.exit_code
+
+    def attempt(self, step: str, work: Callable[[Cell], None]) -> None:
+        if self.error is None:
+            try:
+                work(self)
+            except EnginesmithError as error:
+                self.failed_step, self.error = step, error
+
+
+def run_matrix(config: Config, *, server: str | None, cache: bool) -> list[Cell]:
+    """Every job is queued before any is waited for, so a fleet builds them all at once.
+
+    Preparing comes first and verifying last, so that neither takes the CPU from an embedded benchmark.
+    """
+    cells = []
+    for model in config.models:
+        folder = config.output / model.slug
+        error = _prepare(model, folder)
+        step = "prepare" if error else None
+        cells += [Cell(model, *build, folder, failed_step=step, error=error) for build in model.builds]
+    with Client(server or config.server) as client:
+        for cell in cells:
+            cell.attempt("compile", lambda cell: _submit(client, cell, cache))
+        for cell in cells:
+            cell.attempt("compile", lambda cell: _collect(client, cell))
+    for cell in cells:
+        cell.attempt("verify", _verify)
+    return cells
+
+
+def _prepare(model: Model, folder: Path) -> EnginesmithError | None:
+    """In a process of its own, since two model files may each import a different `utils`."""
+    terminal.status(f"{terminal.one_line(model.name)}: preparing")
+    options = model.options
+    flags = [
+        f"--onnx-out={folder / 'model.onnx'}",
+        f"--npz-out={folder / 'model.npz'}",
+        f"--reference-out={folder / 'reference.npz'}",
+        *(f"--dynamic-dim={flag}" for flag in options.dynamic_dims),
+        *(f"--bands={flag}" for flag in options.bands),
+        *([f"--npz={model.npz}"] if model.npz else []),
+        *([f"--nnz-headroom={options.nnz_headroom}"] if options.nnz_headroom is not None else []),
+        *(["--worst-case-capacity"] if options.worst_case_capacity else []),
+    ]
+    command = [sys.executable, "-m", "enginesmith", "prepare", str(model.file), *flags]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+    if output := done.stderr.strip():
+        terminal.status(output)
+    if done.returncode == 0:
+        return None
+    _, found, explanation = f"\n{output}".rpartition("\nerror: ")
+    message, _, hint = explanation.partition("\nhint: ")
+    return InputError(message, hint or None) if found else EnginesmithError(f"prepare exited with {done.returncode}")
+
+
+def _submit(client: Client, cell: Cell, cache: bool) -> None:
+    options = cell.model.options
+    cell.job = client.compile(
+        cell.folder / "model.onnx",
+        cell.folder / "model.npz",
+        arch_spec=cell.target,
+        precision=cell.precision,
+        name=cell.model.name,
+        keep_fp32=options.keep_fp32 if cell.precision != "fp32" else (),
+        benchmark=options.benchmark,
+        profile_layers=options.profile_layers,
+        keep_onnx=options.keep_onnx,
+        priority=options.priority,
+        wait_for_worker=options.wait_for_worker,
+        cache=cache,
+        wait=False,
+    )
+    terminal.status(f"{terminal.one_line(cell.title)}: job {cell.job.id}")
+
+
+def _collect(client: Client, cell: Cell) -> None:
+    assert cell.job is not None
+    cell.job = client.wait(cell.job.id)
+    client.download(cell.job.id, cell.bundle)
+    terminal.status(f"{terminal.one_line(cell.title)}: {'from the cache' if cell.job.cached else 'built'}")
+
+
+def _verify(cell: Cell) -> None:
+    model, baseline = cell.model, None
+    if model.baseline:
+        baseline = model.baseline / model.slug / cell.bundle.name
+        if not baseline.exists():
+            terminal.notice(f"{terminal.one_line(cell.title)}: no regression gate, because {baseline} does not exist")
+            baseline = None
+    limits = {"rel_l2", "cosine", "max_rel_error", "max_error", "max_latency_ms", "max_regression", "gate_at"}
+    cell.report = verify(
+        cell.folder / "reference.npz",
+        cell.bundle,
+        baseline=baseline,
+        html=cell.bundle.with_suffix(".html"),
+        **model.options.model_dump(include=limits),
+    )
