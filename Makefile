@@ -30,8 +30,21 @@ test: lint tools
 test-models: tools
 	$(BIN)/pytest -m models
 
+DEMO := build/demo
+DEMO_COMPILE := $(BIN)/enginesmith compile --onnx $(DEMO)/model.onnx --npz $(DEMO)/model.npz
+
+# The demo always uses an embedded service of its own, whatever this shell is set up for.
+demo: export ENGINESMITH_HOME := $(CURDIR)/$(DEMO)/home
+demo: export ENGINESMITH_SERVER :=
 demo: install
-	$(BIN)/python examples/demo.py
+	$(BIN)/enginesmith prepare examples/image_model.py \
+		--onnx-out $(DEMO)/model.onnx --npz-out $(DEMO)/model.npz --reference-out $(DEMO)/reference.npz \
+		--dynamic-dim '0:0=1..8@B' --dynamic-dim '0:2=16..256@H' --dynamic-dim '0:3=16..256@W'
+	@if $(BIN)/python -c 'import tensorrt_rtx' 2> /dev/null; \
+		then set -x; $(DEMO_COMPILE) --arch-spec rtx --precision fp16 --output $(DEMO)/model.rtx.tgz; \
+		else echo 'tensorrt_rtx does not install on this platform, so the demo builds for cpu only'; fi
+	$(DEMO_COMPILE) --arch-spec cpu --output $(DEMO)/model.cpu.tgz
+	$(BIN)/enginesmith verify $(DEMO)/reference.npz $(DEMO)/model.cpu.tgz --html $(DEMO)/report.html
 
 bench: tools
 	$(BIN)/python -m benchmarks $(ROWS)
