@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -165,4 +165,4 @@ class Tensor:
         return self.op("ScatterElements", indices, updates, axis=0)
 
 
-Operand = Tensor | ArrayLike
+Operand: TypeAlias = "Tensor | ArrayLike"
