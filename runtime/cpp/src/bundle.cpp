@@ -85,7 +85,7 @@ private:
         const int size = gzread(self.gzip_.get(), self.inflated_.data(), CHUNK_BYTES);
         int error = Z_OK;
         gzerror(self.gzip_.get(), &error);
-        if (size > 0 || error == Z_OK) return size;
+        if (error == Z_OK) return size;
         archive_set_error(handle, EIO, "%s", error == Z_BUF_ERROR ? "it ends too soon" : "its gzip stream is damaged");
         return ARCHIVE_FATAL;
     }

@@ -29,7 +29,8 @@ std::size_t indexOf(const std::vector<Spec>& specs, const TensorId& id, const ch
         if (id.index ? *id.index == static_cast<std::int64_t>(index) : id.name == specs[index].name) return index;
     }
     std::size_t next = 0;
-    const std::string listing = join(specs, ", ", [&](const Spec& spec) { return concat(next++, " (", spec.name, ")"); });
+    const std::string listing =
+        join(specs, ", ", [&](const Spec& spec) { return concat(next++, " (", spec.name, ")"); });
     fail(ERROR_INVALID_INPUT, concat("there is no ", kind, " ", id.index ? concat(*id.index) : "'" + id.name + "'"),
          concat("the ", kind, "s are ", specs.empty() ? "none" : listing));
 }
@@ -157,9 +158,8 @@ Status Engine::setInputShape(const TensorId& input, const Shape& shape) {
 }
 
 Status Engine::setInputData(const TensorId& input, DataType type, const void* data, std::size_t byteSize) {
-    return guarded([&] {
-        state().inputs.setData(indexOf(state().signature.inputs, input, "input"), type, data, byteSize);
-    });
+    return guarded(
+        [&] { state().inputs.setData(indexOf(state().signature.inputs, input, "input"), type, data, byteSize); });
 }
 
 Status Engine::run() {

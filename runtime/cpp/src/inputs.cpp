@@ -23,8 +23,8 @@ void narrow(const void* data, std::size_t count, std::vector<std::byte>& storage
     for (std::size_t index = 0; index < count; ++index) {
         const From value = static_cast<const From*>(data)[index];
         narrowed[index] = static_cast<To>(value);
-        const bool lost = std::is_integral_v<To> ? narrowed[index] != value
-                                                 : std::isinf(narrowed[index]) && !std::isinf(value);
+        const bool lost =
+            std::is_integral_v<To> ? narrowed[index] != value : std::isinf(narrowed[index]) && !std::isinf(value);
         if (lost) {
             const char* type = toString(dataTypeOf<To>());
             fail(ERROR_INVALID_VALUE, concat(label, " holds ", spell(value), ", which does not fit in ", type),

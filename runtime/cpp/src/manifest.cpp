@@ -146,7 +146,8 @@ void readProfiles(const Field& root, Signature& signature) {
 // The position of an output among those that a run fetches, to which it is added if it is new.
 std::size_t fetch(const Field& name, Signature& signature) {
     std::vector<std::string>& fetched = signature.fetched;
-    const auto position = static_cast<std::size_t>(std::find(fetched.begin(), fetched.end(), name.text()) - fetched.begin());
+    const auto position =
+        static_cast<std::size_t>(std::find(fetched.begin(), fetched.end(), name.text()) - fetched.begin());
     if (position == fetched.size()) fetched.push_back(name.text());
     return position;
 }

@@ -16,16 +16,15 @@ namespace {
 // The oldest API that has every call below. Any later library serves it, whichever headers are compiled against.
 constexpr std::uint32_t API_VERSION = 17;
 constexpr const char* LOAD_REMEDY = "if a newer ONNX Runtime built it, use that release or a later one";
-constexpr const char* RUN_REMEDY = "check the inputs' values, such as indices and token ids, against what the model takes";
+constexpr const char* RUN_REMEDY =
+    "check the inputs' values, such as indices and token ids, against what the model takes";
 
 // In the order of DataType.
 constexpr std::array<ONNXTensorElementDataType, 13> ELEMENT_TYPES{
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL,     ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8,
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_INT16,    ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32,
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64,    ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8,
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT16,   ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT32,
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT64,   ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16,
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT,
+    ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL,    ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8,     ONNX_TENSOR_ELEMENT_DATA_TYPE_INT16,
+    ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32,   ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64,    ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8,
+    ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT16,  ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT32,   ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT64,
+    ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16, ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT,
     ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE,
 };
 
@@ -80,6 +79,8 @@ public:
         const Owned<OrtSessionOptions> ownedOptions(options, api_.ReleaseSessionOptions);
         loading(api_.SetSessionLogSeverityLevel(options, ORT_LOGGING_LEVEL_FATAL));
         loading(api_.SetIntraOpNumThreads(options, threads));
+        // Without this, int8 sums saturate on x86 processors that lack VNNI.
+        loading(api_.AddSessionConfigEntry(options, "session.x64quantprecision", "1"));
 
         OrtSession* session = nullptr;
         loading(api_.CreateSession(environment, path.c_str(), options, &session));
@@ -129,7 +130,8 @@ private:
         running(api_.GetTensorElementType(facts, &type));
         const auto known = std::find(ELEMENT_TYPES.begin(), ELEMENT_TYPES.end(), type);
         if (known == ELEMENT_TYPES.end()) {
-            fail(ERROR_EXECUTION_FAILED, concat("an output has the ONNX element type ", type, ", which C++ cannot pass"),
+            fail(ERROR_EXECUTION_FAILED,
+                 concat("an output has the ONNX element type ", type, ", which C++ cannot pass"),
                  "cast it to a float or integer type inside the model");
         }
         std::size_t rank = 0;

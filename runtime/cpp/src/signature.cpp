@@ -74,8 +74,8 @@ std::vector<Sighting> sizesOf(const Signature& signature, const std::vector<Tens
                 seen.push_back(here);
             } else if (first->size != here.size) {
                 fail(ERROR_INVALID_SHAPE,
-                     concat(axisLabel(signature, input, axis), ": size ", here.size, " differs from size ",
-                            first->size, " of ", axisLabel(signature, first->input, first->axis), ", and both are @",
+                     concat(axisLabel(signature, input, axis), ": size ", here.size, " differs from size ", first->size,
+                            " of ", axisLabel(signature, first->input, first->axis), ", and both are @",
                             signature.symbols[here.symbol].name),
                      "axes that share a symbol must be equal; give them different symbols to vary them apart");
             }
@@ -118,7 +118,9 @@ std::vector<DimRange> Signature::dimsRange(std::size_t input, std::optional<std:
 void Signature::checkShape(std::size_t input, const Shape& shape) const {
     const std::vector<Axis>& axes = inputs[input].axes;
     if (shape.rank() != axes.size()) {
-        const auto spell = [&](const Axis& axis) { return axis.symbol ? symbols[*axis.symbol].name : concat(axis.size); };
+        const auto spell = [&](const Axis& axis) {
+            return axis.symbol ? symbols[*axis.symbol].name : concat(axis.size);
+        };
         fail(ERROR_INVALID_SHAPE,
              concat(label(input), " has rank ", shape.rank(), ", shape ", toString(shape), "; expected rank ",
                     axes.size()),
@@ -130,7 +132,9 @@ void Signature::checkShape(std::size_t input, const Shape& shape) const {
 std::size_t Signature::chooseProfile(const std::vector<TensorView>& tensors) const {
     const std::vector<Sighting> sizes = sizesOf(*this, tensors);
     for (std::size_t profile = 0; profile < profileCount; ++profile) {
-        const auto fits = [&](const Sighting& each) { return symbols[each.symbol].ranges[profile].contains(each.size); };
+        const auto fits = [&](const Sighting& each) {
+            return symbols[each.symbol].ranges[profile].contains(each.size);
+        };
         if (std::all_of(sizes.begin(), sizes.end(), fits)) return profile;
     }
     std::vector<std::string> profiles;
@@ -139,7 +143,8 @@ std::size_t Signature::chooseProfile(const std::vector<TensorView>& tensors) con
         profiles.push_back(join(symbols, ", ", spell));
     }
     const auto spell = [&](const Sighting& each) { return concat(symbols[each.symbol].name, "=", each.size); };
-    fail(ERROR_INVALID_SHAPE, "no profile takes " + join(sizes, ", ", spell), "the profiles are " + join(profiles, "; "));
+    fail(ERROR_INVALID_SHAPE, "no profile takes " + join(sizes, ", ", spell),
+         "the profiles are " + join(profiles, "; "));
 }
 
 }  // namespace enginesmith

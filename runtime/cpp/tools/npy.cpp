@@ -119,7 +119,8 @@ void writeNpy(const std::string& path, const TensorView& tensor) {
     // The data starts at a multiple of 64 bytes, after the magic, the version, the length and a newline.
     header.append(63 - (MAGIC.size() + 4 + header.size()) % 64, ' ').push_back('\n');
     std::ofstream file(path, std::ios::binary);
-    file << MAGIC << '\1' << '\0' << static_cast<char>(header.size()) << static_cast<char>(header.size() >> 8) << header;
+    file << MAGIC << '\1' << '\0' << static_cast<char>(header.size()) << static_cast<char>(header.size() >> 8)
+         << header;
     file.write(static_cast<const char*>(tensor.bytes), static_cast<std::streamsize>(tensor.byteSize()));
     file.close();
     if (!file) throw std::runtime_error("cannot write " + path + ": " + std::strerror(errno));

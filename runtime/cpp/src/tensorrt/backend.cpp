@@ -4,100 +4,14 @@
 #include <cstring>
 #include <deque>
 #include <fstream>
-#include <mutex>
 
 #include "../backend.h"
+#include "binding.h"
 #include "compatibility.h"
-#include "device.h"
+#include "logger.h"
 
 namespace enginesmith {
 namespace {
-
-namespace trt = nvinfer1;
-
-// TensorRT reports a failure as false or null, and tells the logger why.
-class Logger final : public trt::ILogger {
-public:
-    // TensorRT keeps the first logger that it is given for the life of the process, so this one is never destroyed.
-    static Logger& shared() {
-        static Logger* const logger = new Logger;
-        return *logger;
-    }
-
-    void log(Severity severity, const char* message) noexcept override {
-        if (severity > Severity::kERROR) return;
-        const std::lock_guard<std::mutex> lock(mutex_);
-        if (errors_.size() < MAX_BYTES) errors_.append(errors_.empty() ? ": " : "; ").append(message);
-    }
-
-    // The errors since the last call, as the end of a sentence.
-    std::string take() {
-        const std::lock_guard<std::mutex> lock(mutex_);
-        return std::exchange(errors_, {});
-    }
-
-private:
-    static constexpr std::size_t MAX_BYTES = 4096;
-    std::mutex mutex_;
-    std::string errors_;
-};
-
-template <typename... Parts>
-void require(bool succeeded, const Parts&... action) {
-    if (succeeded) return;
-    fail(ERROR_EXECUTION_FAILED, concat("TensorRT could not ", action..., Logger::shared().take()),
-         "check the GPU's free memory and the inputs' values; enginesmith doctor --self-test checks the installation");
-}
-
-DataType typeOf(const trt::ICudaEngine& engine, const char* name) {
-    switch (engine.getTensorDataType(name)) {
-        case trt::DataType::kFLOAT: return DataType::FLOAT32;
-        case trt::DataType::kHALF: return DataType::FLOAT16;
-        case trt::DataType::kBF16: return DataType::BFLOAT16;
-        case trt::DataType::kINT8: return DataType::INT8;
-        case trt::DataType::kINT32: return DataType::INT32;
-        case trt::DataType::kINT64: return DataType::INT64;
-        case trt::DataType::kUINT8: return DataType::UINT8;
-        case trt::DataType::kBOOL: return DataType::BOOL;
-        default:
-            fail(ERROR_EXECUTION_FAILED, concat("the engine's tensor ", name, " has a type that C++ cannot pass"),
-                 "cast it to a float or integer type inside the model");
-    }
-}
-
-// Nothing while a size is unknown.
-std::optional<Shape> shapeOf(const trt::Dims& dims) {
-    if (dims.nbDims < 0 || std::any_of(dims.d, dims.d + dims.nbDims, [](auto size) { return size < 0; })) return {};
-    return Shape(std::vector<std::int64_t>(dims.d, dims.d + dims.nbDims));
-}
-
-// An input or output of the engine. As an allocator, it serves an output whose size follows the data.
-struct Binding final : trt::IOutputAllocator {
-    Binding(const trt::ICudaEngine& engine, const char* tensor)
-        : name(tensor),
-          type(typeOf(engine, tensor)),
-          onHost(engine.getTensorLocation(tensor) == trt::TensorLocation::kHOST) {}
-
-    void* reallocateOutputAsync(const char*, void*, std::uint64_t size, std::uint64_t, cudaStream_t) noexcept override {
-        void* address = nullptr;
-        allocation = guarded([&] { address = bound().reserve(size); });
-        return address;
-    }
-
-    void notifyShape(const char*, const trt::Dims& dims) noexcept override { shape = shapeOf(dims); }
-
-    // The memory that TensorRT sees.
-    Buffer& bound() { return onHost ? host : device; }
-
-    const char* name;
-    DataType type;
-    bool onHost;                          // as for an input whose values set a shape
-    std::optional<std::size_t> position;  // among the signature's inputs, or the outputs that it fetches
-    std::optional<Shape> shape;           // of an output, in this run
-    Status allocation;
-    Buffer host{Buffer::PINNED_HOST};
-    Buffer device{Buffer::DEVICE};
-};
 
 std::vector<char> readFile(const std::string& path) {
     std::ifstream file(path, std::ios::binary | std::ios::ate);
@@ -160,6 +74,7 @@ private:
         for (std::size_t position = 0; position < signature.inputs.size(); ++position) {
             const InputSpec& spec = signature.inputs[position];
             Binding* input = find(inputs_, spec.name);
+            if (!input) input = find(inputs_, "__" + spec.name);  // the parser's name for one that is also an output
             if (input && input->type == spec.type) input->position = position;
         }
         for (const Binding& input : inputs_) {
@@ -170,15 +85,20 @@ private:
             if (!output) disagree("has no output " + signature.fetched[position]);
             output->position = position;
         }
+        for (Binding& output : outputs_) {
+            if (const char* input = aliasedInput(engine_.get(), output.name)) output.updates = find(inputs_, input);
+        }
     }
 
     static Binding* find(std::deque<Binding>& bindings, const std::string& name) {
-        const auto found = std::find_if(bindings.begin(), bindings.end(), [&](auto& each) { return name == each.name; });
+        const auto found =
+            std::find_if(bindings.begin(), bindings.end(), [&](auto& each) { return name == each.name; });
         return found == bindings.end() ? nullptr : &*found;
     }
 
     [[noreturn]] static void disagree(const std::string& fact) {
-        fail(ERROR_EXECUTION_FAILED, concat("the engine ", fact, ", and its manifest says otherwise"), "compile it again");
+        fail(ERROR_EXECUTION_FAILED, concat("the engine ", fact, ", and its manifest says otherwise"),
+             "compile it again");
     }
 
     void selectProfile(std::int32_t profile) {

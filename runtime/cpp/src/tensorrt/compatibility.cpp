@@ -9,8 +9,8 @@ namespace {
 
 [[noreturn]] void mismatch(const char* what, const std::string& builtFor, const std::string& found,
                            const std::string& hint) {
-    fail(ERROR_INCOMPATIBLE_ENGINE, concat("the engine needs another ", what, ": built for ", builtFor, "; found ", found),
-         hint);
+    fail(ERROR_INCOMPATIBLE_ENGINE,
+         concat("the engine needs another ", what, ": built for ", builtFor, "; found ", found), hint);
 }
 
 void requirePlatform(const BuiltBy& builtBy) {

@@ -1,0 +1,77 @@
+// A stand-in that declares only the TensorRT calls that the runtime makes. It is not NVIDIA's header.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+int getInferLibMajorVersion();
+int getInferLibMinorVersion();
+int getInferLibPatchVersion();
+
+namespace nvinfer1 {
+
+enum class DataType { kFLOAT, kHALF, kINT8, kINT32, kBOOL, kUINT8, kFP8, kBF16, kINT64 };
+enum class TensorLocation { kDEVICE, kHOST };
+enum class TensorIOMode { kINPUT, kOUTPUT };
+
+struct Dims {
+    static constexpr std::int32_t MAX_DIMS = 8;
+    std::int32_t nbDims;
+    std::int64_t d[MAX_DIMS];
+};
+
+struct ILogger {
+    enum class Severity { kINTERNAL_ERROR, kERROR, kWARNING };
+    virtual ~ILogger() = default;
+    virtual void log(Severity severity, const char* message) noexcept = 0;
+};
+
+struct IOutputAllocator {
+    virtual ~IOutputAllocator() = default;
+    virtual void* reallocateOutputAsync(const char* name, void* current, std::uint64_t size, std::uint64_t alignment,
+                                        cudaStream_t stream) = 0;
+    virtual void notifyShape(const char* name, const Dims& dims) noexcept = 0;
+};
+
+class IExecutionContext {
+public:
+    ~IExecutionContext();
+    std::int32_t getOptimizationProfile() const { return profile_; }
+    bool setOptimizationProfileAsync(std::int32_t profile, cudaStream_t stream);
+    bool setInputShape(const char* name, const Dims& dims);
+    bool setTensorAddress(const char* name, void* address);
+    bool setOutputAllocator(const char* name, IOutputAllocator* allocator);
+    std::int32_t inferShapes(std::int32_t maxNames, const char** names);
+    Dims getTensorShape(const char* name) const;
+    bool enqueueV3(cudaStream_t stream);
+
+private:
+    std::int32_t profile_ = 0;
+    std::int64_t rows_ = -1;
+    std::int64_t repeats_ = -1;
+    std::map<std::string, void*> addresses_;
+    IOutputAllocator* allocator_ = nullptr;
+};
+
+struct ICudaEngine {
+    ~ICudaEngine();
+    std::int32_t getNbIOTensors() const;
+    const char* getIOTensorName(std::int32_t index) const;
+    TensorIOMode getTensorIOMode(const char* name) const;
+    TensorLocation getTensorLocation(const char* name) const;
+    bool isShapeInferenceIO(const char* name) const { return getTensorLocation(name) == TensorLocation::kHOST; }
+    DataType getTensorDataType(const char* name) const;
+    IExecutionContext* createExecutionContext();
+};
+
+struct IRuntime {
+    ~IRuntime();
+    ICudaEngine* deserializeCudaEngine(const void* plan, std::size_t size);
+};
+
+IRuntime* createInferRuntime(ILogger& logger);
+
+}  // namespace nvinfer1

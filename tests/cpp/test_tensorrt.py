@@ -1,0 +1,116 @@
+"""The real TensorRT backend, over the stand-in for the device in stand_in/device.cpp."""
+
+import numpy as np
+import pytest
+
+from enginesmith_runtime.devices import platform_name
+from enginesmith_shared.manifest import BuiltBy
+from enginesmith_shared.signature import ValueRange
+from tests.cpp.bundles import gives, packed, profile, takes
+from tests.cpp.native import Refusal
+
+ORIN = BuiltBy(backend="tensorrt", version="10.3.0.26", platform=platform_name(), compute_capabilities=(87,))
+REPEATS = takes("repeats", "int64", 1, values=ValueRange(min=(0,), opt=(1,), max=(3,)))
+INPUTS = [takes("points", "float32", "N", 4), REPEATS]
+OUTPUTS = [gives("tiled"), gives("positive"), gives("profile", "int32")]
+PROFILES = [profile(N=(0, 8)), profile(N=(9, 64))]
+LOADING = [
+    "cudaDeviceGetAttribute", "cudaStreamCreateWithFlags", "createInferRuntime", "deserializeCudaEngine",
+    "createExecutionContext",
+]  # fmt: skip
+RUNNING = [
+    "cudaGetDevice", "cudaSetDevice", "setOptimizationProfileAsync", "setInputShape", "cudaMallocHost", "cudaMalloc",
+    "setTensorAddress", "cudaMemcpyAsync", "inferShapes", "setOutputAllocator", "enqueueV3", "notifyShape",
+    "cudaStreamSynchronize",
+]  # fmt: skip
+
+
+def plan_bundle(folder, inputs=INPUTS, outputs=OUTPUTS, **built_by):
+    built_by = ORIN.model_copy(update=built_by)
+    return packed(folder, b"stand-in plan", inputs, outputs, built_by=built_by, profiles=PROFILES)
+
+
+@pytest.fixture(autouse=True)
+def healthy(native):
+    native.call("setenv", "STAND_IN_FAILS", "nothing")
+
+
+def assert_runs(native, rows, repeats, *more):
+    points = np.random.default_rng(rows).standard_normal((rows, 4), np.float32)
+    outputs = native.run(points, np.array([repeats]), *more)
+    np.testing.assert_array_equal(outputs["tiled"], np.tile(points, (repeats, 1)), strict=True)
+    np.testing.assert_array_equal(outputs["positive"], points[points > 0], strict=True)
+    return outputs
+
+
+def test_profiles_shape_inputs_empty_tensors_and_sizes_that_follow_the_data(native, tmp_path):
+    native.open(plan_bundle(tmp_path), 1)
+    for rows, repeats in [(0, 2), (1, 1), (8, 3), (9, 1), (64, 3), (2, 0), (0, 0), (33, 2), (33, 1)]:
+        assert assert_runs(native, rows, repeats)["profile"] == (rows > 8)
+    assert not list(native.temporary.iterdir())
+
+
+def test_the_engine_may_drop_an_input_and_have_more_outputs(native, tmp_path):
+    native.open(plan_bundle(tmp_path, [*INPUTS, takes("unused", "bool")], OUTPUTS[:2]), 1)
+    assert list(assert_runs(native, 5, 2, np.array(True))) == ["tiled", "positive"]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "text"),
+    [
+        (INPUTS[:1], OUTPUTS, "takes repeats as int64"),
+        ([takes("points", "int32", "N", 4), REPEATS], OUTPUTS, "takes points as float32"),
+        (INPUTS, [gives("boxes")], "has no output boxes"),
+    ],
+)
+def test_an_engine_that_differs_from_its_manifest_is_refused(native, tmp_path, inputs, outputs, text):
+    native.open(plan_bundle(tmp_path, inputs, outputs), 1)
+    with pytest.raises(Refusal, match=f"ERROR_EXECUTION_FAILED: the engine {text}"):
+        native.call("load")
+
+
+@pytest.mark.parametrize("call", LOADING + RUNNING)
+def test_every_failure_is_a_status_and_the_next_run_is_right(native, tmp_path, call):
+    native.open(plan_bundle(tmp_path), 1)
+    if call in RUNNING:
+        assert_runs(native, 2, 1)
+    native.call("setenv", "STAND_IN_FAILS", call)
+    cause = {"notifyShape": "report the shape of positive", "cudaStreamSynchronize": "running the engine"}
+    with pytest.raises(Refusal, match=f"ERROR_EXECUTION_FAILED: .*{cause.get(call, call)}"):
+        assert_runs(native, 40, 2)
+    with pytest.raises(Refusal, match="there are no outputs"):
+        native.output(0)
+    native.call("setenv", "STAND_IN_FAILS", "nothing")
+    assert_runs(native, 41, 3)
+
+
+@pytest.mark.parametrize(
+    ("built_by", "gpu", "text"),
+    [
+        ({"platform": "windows-x86_64"}, 1, f"platform: built for windows-x86_64; found {platform_name()}"),
+        ({"version": "11.1.0.106"}, 1, "TensorRT version: built for TensorRT 11.1.0.106; found TensorRT 10.3.0"),
+        ({"version": "10.3.01"}, 1, "TensorRT version: built for TensorRT 10.3.01; found TensorRT 10.3.0"),
+        ({}, 0, "GPU: built for sm_87; found sm_75"),
+        ({}, 2, "GPU: built for sm_87; found no GPU 2, only 0..1"),
+    ],
+)
+def test_built_for_against_found(native, tmp_path, built_by, gpu, text):
+    native.open(plan_bundle(tmp_path, **built_by), gpu)
+    with pytest.raises(Refusal) as refused:
+        native.call("load")
+    assert str(refused.value) == f"ERROR_INCOMPATIBLE_ENGINE: the engine needs another {text}"
+
+
+def test_with_no_driver_ranges_still_answer(native, tmp_path):
+    native.call("setenv", "STAND_IN_FAILS", "cudaGetDeviceCount")
+    native.open(plan_bundle(tmp_path))
+    assert native.input_dims_range("points", 1) == [(9, 64), (4, 4)]
+    with pytest.raises(Refusal, match=r"ERROR_INCOMPATIBLE_ENGINE: .* found none"):
+        assert_runs(native, 1, 1)
+
+
+def test_one_tensorrt_never_stands_in_for_the_other(native, tmp_path):
+    native.open(plan_bundle(tmp_path, backend="rtx"), 1)
+    with pytest.raises(Refusal, match="ERROR_MISSING_BACKEND: the engine needs the rtx backend") as refused:
+        native.call("load")
+    assert "-DENGINESMITH_WITH_TENSORRT_RTX=ON" in refused.value.hint
