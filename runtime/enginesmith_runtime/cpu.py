@@ -48,8 +48,11 @@ class CpuRunner:
             session = self._open(profile_prefix=f"{folder}/profile")
             for _ in range(1 + runs):
                 self._call(session, feeds)
-            events = json.loads(Path(session.end_profiling()).read_bytes(), strict=False)
-        return _layers(events, runs)
+            text = Path(session.end_profiling()).read_bytes()
+        try:
+            return _layers(json.loads(text, strict=False), runs)
+        except json.JSONDecodeError:  # a release that does not escape nodes' names costs the profile, not the build
+            return []
 
     def close(self) -> None:
         self._session = None
@@ -87,9 +90,11 @@ class CpuRunner:
 
 def _layers(events: list[dict[str, Any]], runs: int) -> list[Layer]:
     """Each node's mean over the runs after the first, which allocates memory and is left out."""
-    warm_from = sorted(event["ts"] for event in events if event["name"] == "model_run")[-runs]
+    free_from = sorted(event["ts"] for event in events if event["name"] == "model_run")[-runs]
+    nodes = [event for event in events if event["cat"] == "Node" and event["name"].endswith(_NODE_EVENT)]
     microseconds: defaultdict[tuple[str, str], float] = defaultdict(float)
-    for event in events:
-        if event["cat"] == "Node" and event["name"].endswith(_NODE_EVENT) and event["ts"] >= warm_from:
+    for event in sorted(nodes, key=lambda event: (event["ts"], -event["dur"])):
+        if event["ts"] >= free_from:  # else it ran inside a loop or a branch, whose own time includes it
             microseconds[event["name"].removesuffix(_NODE_EVENT), event["args"]["op_name"]] += event["dur"]
+            free_from = event["ts"] + event["dur"]
     return [Layer(name, op_type, total / runs / 1000) for (name, op_type), total in microseconds.items()]

@@ -4,7 +4,7 @@ import pytest
 from enginesmith_runtime.measure import capture_bundle
 from enginesmith_shared.npz import digest_arrays
 from enginesmith_shared.samples import Sample
-from tests.runtime.bundles import counting, pack, scaling
+from tests.runtime.bundles import counting, make_model, pack, scaling
 from tests.support.models import point_inputs
 
 SAMPLES = [Sample("example", point_inputs(8), also=("opt",)), Sample("max", point_inputs(64))]
@@ -35,3 +35,23 @@ def test_a_sample_that_overflows_is_recorded_and_the_rest_still_run(tmp_path):
     assert (failed.error, failed.latency_ms, captures.outputs[0]) == ("{conv} made 5 of 3; add room", None, {})
     assert passed.error is None and captures.outputs[1]["kept"].tolist() == [-1]
     assert captures.report.layers == ()
+
+
+@pytest.mark.parametrize("name", ['blocks["a"]/Mul', "back\\slash\\n", "línea\n<b>", 'a","cat":"b'])
+def test_a_node_may_have_any_name(tmp_path, name):
+    model = scaling()
+    model.graph.graph[0].name = name
+    layers = capture_bundle(pack(tmp_path / "m.tgz", model), SAMPLES, benchmark=False).report.layers
+    assert {layer.name for layer in layers} == {name, "ReduceSum_1"}
+
+
+def test_the_nodes_inside_a_branch_are_not_counted_twice(tmp_path):
+    text = """g (float[N] x, bool flip) => (float[N] y) {
+        y = If (flip) <
+            then_branch = flipped () => (float[N] a) { a = Neg(x) },
+            else_branch = kept () => (float[N] b) { b = Abs(x) }
+        >
+    }"""
+    samples = [Sample("example", {"x": np.ones(4, np.float32), "flip": np.array(True)})]
+    layers = capture_bundle(pack(tmp_path / "m.tgz", make_model(text)), samples, benchmark=False).report.layers
+    assert [layer.type for layer in layers] == ["If"]
