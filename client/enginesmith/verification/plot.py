@@ -10,6 +10,7 @@ from enginesmith.verification.report import SampleResult
 
 WIDTH, HEIGHT = 480, 250
 LEFT, RIGHT, TOP, BOTTOM = 58, 450, 22, 205
+_LOG_SPREAD = 30
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,9 @@ def plot(
     sized = [(s.sizes[symbols[0]] if len(symbols) == 1 else s.elements, value, s) for s, value in values]
     if len({size for size, _, _ in sized}) < 2:
         return None
-    x_ticks, x_of = _linear_axis(max(size for size, _, _ in sized), LEFT, RIGHT)
+    x_ticks, x_of = _axis([size for size, _, _ in sized], LEFT, RIGHT)
     heights = [value for _, value in values] + ([limit] if limit else [])
-    y_ticks, y_of = _log_axis(heights, BOTTOM, TOP) if log else _linear_axis(max(heights), BOTTOM, TOP)
+    y_ticks, y_of = (_log_axis if log else _axis)(heights, BOTTOM, TOP)
     points: list[Mark] = []
     labelled_x = -math.inf
     for size, value, sample in sorted(sized, key=lambda each: each[:2]):
@@ -61,8 +62,11 @@ def plot(
     )
 
 
-def _linear_axis(largest: float, start: float, end: float) -> tuple[list[float], Callable[[float], float]]:
-    largest = largest or 1
+def _axis(values: Sequence[float], start: float, end: float) -> tuple[list[float], Callable[[float], float]]:
+    """Round ticks that take in `values`, and the pixel at which a value lies. Values far apart get a log scale."""
+    if 0 < _LOG_SPREAD * min(values) < max(values):
+        return _log_axis(values, start, end)
+    largest = max(values) or 1
     power = 10 ** math.floor(math.log10(largest / 5))
     step = next(power * factor for factor in (1, 2, 5, 10) if largest / (power * factor) <= 5)
     ticks = [step * count for count in range(math.ceil(largest / step) + 1)]
@@ -72,7 +76,7 @@ def _linear_axis(largest: float, start: float, end: float) -> tuple[list[float],
 def _log_axis(values: Sequence[float], start: float, end: float) -> tuple[list[float], Callable[[float], float]]:
     """Zero is drawn at the foot of the axis."""
     powers = [math.log10(value) for value in values if value > 0] or [0.0]
-    low, high = math.ceil(min(powers)) - 1, math.floor(max(powers)) + 1
+    low, high = math.floor(min(powers)), math.floor(max(powers)) + 1
     ticks = [10.0**power for power in range(low, high + 1, math.ceil((high - low) / 6))]
     return ticks, lambda v: round(start + (end - start) * (math.log10(v) - low if v > 0 else 0) / (high - low), 1)
 

@@ -14,25 +14,29 @@ function figures(overview, workers) {
   const wait = Math.max(0, ...overview.targets.map((target) => target.longest_wait_seconds ?? 0));
   const live = workers.filter((worker) => worker.live).length;
   const { submitted, cache_hits: hits, failed } = overview;
-  const lately = `in ${overview.window_hours} h`;
+  const lately = `${submitted ? `of ${count(submitted)}` : "no"} job${submitted === 1 ? "" : "s"} in ${overview.window_hours} h`;
   return h("div", { class: "tiles" },
     tile("Queued", count(total("queued")), total("queued") ? `longest wait ${duration(wait)}` : "nothing waiting"),
     tile("Running", count(total("running")), `on ${live} live worker${live === 1 ? "" : "s"}`),
-    tile("Failed", count(failed), `of ${count(submitted)} ${lately}`, failed ? "failed" : ""),
-    tile("Cache hit rate", submitted ? `${Math.round((100 * hits) / submitted)}%` : "–",
-      `${count(hits)} of ${count(submitted)} ${lately}`));
+    tile("Failed", count(failed), lately, failed ? "failed" : ""),
+    tile("Cache hit rate", submitted ? `${Math.round((100 * hits) / submitted)}%` : "–", lately));
 }
 
 function queues(targets) {
   if (!targets.length) return empty("No queues", "A target appears here once a worker announces it.");
-  const busiestFirst = targets.toSorted((a, b) => b.queued + b.running - (a.queued + a.running));
-  return table([
-    ["Target", (each) => h("a", { href: `#/jobs?${new URLSearchParams({ target: each.target })}` }, each.target), "nowrap"],
+  const load = (each) => each.queued + each.running;
+  const link = (each) => h("a", { href: `#/jobs?${new URLSearchParams({ target: each.target })}`, class: "nowrap" }, each.target);
+  // One worker announces many variants of a target, such as rtx-sm_89 beside rtx. Idle ones share a line.
+  const variants = targets.filter((each) => !load(each) && targets.some((other) => each.target.startsWith(`${other.target}-`)));
+  const busiestFirst = targets.filter((each) => !variants.includes(each)).toSorted((a, b) => load(b) - load(a));
+  const rows = table([
+    ["Target", link],
     ["Workers", (each) => each.workers || badge("none", "failed"), "number"],
     ["Queued", (each) => count(each.queued), "number"],
     ["Running", (each) => count(each.running), "number wide"],
     ["Longest wait", (each) => duration(each.longest_wait_seconds), "number"],
   ], busiestFirst);
+  return [rows, variants.length > 0 && h("p", { class: "caption" }, "Also idle:", variants.map((each) => [" ", link(each)]))];
 }
 
 function workerState(worker) {

@@ -5,21 +5,29 @@ import { count, milliseconds } from "./format.js";
 
 const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [480, 240, 58, 452, 28, 196];
 const LABEL_WIDTH = 46;
+const LOG_SPREAD = 30;
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
-/** Round ticks from zero to `largest` or just beyond, and the pixel at which a value lies. */
-function axis(largest, start, end) {
-  const span = largest || 1;
+/** Round ticks that take in `values`, and the pixel at which a value lies. Values far apart get a log scale. */
+function axis(values, start, end) {
+  const [least, most] = [Math.min(...values), Math.max(...values)];
+  const steps = (count, tick) => Array.from({ length: count + 1 }, (_, index) => tick(index));
+  const pixel = (fraction) => (start + (end - start) * fraction).toFixed(1);
+  if (least > 0 && most > LOG_SPREAD * least) {
+    const [low, high] = [Math.floor(Math.log10(least)), Math.ceil(Math.log10(most))];
+    return [steps(high - low, (index) => 10 ** (low + index)), (value) => pixel((Math.log10(value) - low) / (high - low))];
+  }
+  const span = most || 1;
   const power = 10 ** Math.floor(Math.log10(span / 5));
   const step = [1, 2, 5, 10].map((factor) => factor * power).find((size) => span / size <= 5);
-  const ticks = Array.from({ length: Math.ceil(span / step) + 1 }, (_, index) => index * step);
-  return [ticks, (value) => (start + ((end - start) * value) / ticks.at(-1)).toFixed(1)];
+  const ticks = steps(Math.ceil(span / step), (index) => index * step);
+  return [ticks, (value) => pixel(value / ticks.at(-1))];
 }
 
 export function latencyPlot(samples, sizeName) {
   const points = samples.toSorted((a, b) => a.size - b.size);
-  const [xTicks, x] = axis(points.at(-1).size, LEFT, RIGHT);
-  const [yTicks, y] = axis(Math.max(...points.map((point) => point.p99)), BOTTOM, TOP);
+  const [xTicks, x] = axis(points.map((point) => point.size), LEFT, RIGHT);
+  const [yTicks, y] = axis(points.flatMap((point) => [point.p50, point.p99]), BOTTOM, TOP);
   const text = (left, top, anchor, content) => svg("text", { x: left, y: top, "text-anchor": anchor }, content);
   const describe = (point) =>
     `${point.label}, ${sizeName} ${count(point.size)}: p50 ${milliseconds(point.p50)} ms, p99 ${milliseconds(point.p99)} ms`;

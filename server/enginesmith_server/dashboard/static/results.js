@@ -19,11 +19,12 @@ export function rangesCard(inputs) {
 
 function memory({ estimated_memory: estimate, builder_memory: built }) {
   if (!estimate && !built) return empty("No figures", "This bundle records no memory figures.");
-  return table([
+  const figures = table([
     ["At max", (part) => part[0].toUpperCase() + part.slice(1)],
     ["Our estimate", (part) => bytes(estimate?.[part]), "number"],
-    ["Builder's figure", (part) => bytes(built?.[part]), "number"],
-  ], ["weights", "activations", "scratch"]);
+    built && ["Builder's figure", (part) => bytes(built[part]), "number"],
+  ].filter(Boolean), ["weights", "activations", "scratch"]);
+  return [figures, built && h("p", { class: "caption" }, "TensorRT's figure for activations includes its scratch.")];
 }
 
 /** With one free axis, size is that axis; with several, the count of input values. */
