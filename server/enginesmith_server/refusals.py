@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from enginesmith_shared.errors import EnginesmithError
+from enginesmith_shared.errors import ServiceError
 from enginesmith_shared.sizes import format_bytes
 
 STATUS = {
@@ -33,7 +33,7 @@ STATUS = {
 }
 
 
-class Refusal(EnginesmithError):
+class Refusal(ServiceError):
     def __init__(self, code: str, message: str, hint: str | None = None, *, missing: Iterable[str] | None = None):
         super().__init__(message, hint, code=code)
         self.status = STATUS[code]

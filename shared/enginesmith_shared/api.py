@@ -24,7 +24,7 @@ from datetime import datetime
 from enum import Enum
 from typing import Annotated
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, field_validator
 
 from enginesmith_shared.captures import CaptureReport
 from enginesmith_shared.manifest import Manifest
@@ -111,6 +111,11 @@ class JobRequest(BuildSpec, RequestBody):
     """Queue the job even if no live worker takes its target."""
     ignore_memory: bool = False
     """Queue the job even if its memory estimate exceeds every worker's memory."""
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _any_case(cls, precision: object) -> object:
+        return precision.strip().lower() if isinstance(precision, str) else precision
 
 
 class JobError(Record):

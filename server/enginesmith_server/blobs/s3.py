@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from typing import IO, Any
 
 import boto3
@@ -16,6 +16,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from enginesmith_server.blobs.store import Store, Stored
 from enginesmith_server.refusals import Refusal, storage_full
 from enginesmith_shared.api import UploadTicket
+from enginesmith_shared.errors import InputError
 from enginesmith_shared.files import CHUNK_BYTES
 
 SINGLE_PUT_BYTES = 5 * 10**9
@@ -33,9 +34,16 @@ class S3Store(Store):
     def __init__(self, bucket: str, prefix: str, public_url: str | None) -> None:
         self._bucket = bucket
         self._prefix = f"{prefix}/" if prefix else ""
-        session = boto3.session.Session()
-        self._client = session.client("s3", config=_CONFIG)
-        self._signer = session.client("s3", config=_CONFIG, endpoint_url=public_url) if public_url else self._client
+        try:
+            session = boto3.session.Session()
+            self._client = session.client("s3", config=_CONFIG)
+            self._signer = session.client("s3", config=_CONFIG, endpoint_url=public_url) if public_url else self._client
+        except (BotoCoreError, ValueError) as error:
+            hint = (
+                "check the AWS_ variables and ENGINESMITH_STORE_PUBLIC_URL; an endpoint starts with http:// or https://"
+            )
+            raise InputError(f"the S3 settings cannot be used: {error}", hint) from error
+        self._create_bucket_if_missing()
 
     def stat(self, name: str) -> Stored | None:
         return self._stat(self._blob(name))
@@ -69,6 +77,20 @@ class S3Store(Store):
     def ping(self) -> None:
         with self._translated():
             self._client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
+
+    def _create_bucket_if_missing(self) -> None:
+        region, errors = self._client.meta.region_name, self._client.exceptions
+        place = (
+            {}
+            if region in ("us-east-1", "aws-global")
+            else {"CreateBucketConfiguration": {"LocationConstraint": region}}
+        )
+        with self._translated():
+            try:
+                self._client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
+            except errors.NoSuchBucket:
+                with suppress(errors.BucketAlreadyOwnedByYou):  # another gateway was quicker
+                    self._client.create_bucket(Bucket=self._bucket, **place)
 
     def download_url(self, name: str, disposition: str) -> str | None:
         return self._sign("get_object", **self._blob(name), ResponseContentDisposition=disposition)
@@ -129,5 +151,5 @@ class S3Store(Store):
             raise Refusal(
                 "unavailable",
                 f"the gateway cannot use its bucket {self._bucket}: {error}",
-                "check that the bucket exists, and ENGINESMITH_STORE_URL and the AWS_ settings of the gateway",
+                "check ENGINESMITH_STORE_URL and the AWS_ settings of the gateway",
             ) from error

@@ -54,6 +54,7 @@ class Database:
         self.name = url.render_as_string(hide_password=True).partition("?")[0]
         self.file = Path(str(url.database)) if url.drivername == "sqlite" else None
         self.engine = _sqlite_engine(url, self.file) if self.file else _postgres_engine(url)
+        self._reading = self.engine if self.file else self.engine.execution_options(isolation_level="AUTOCOMMIT")
         self.on_change: Callable[[], None] = lambda: None
         """Called after a commit that changed a job or a log."""
         self._turn = threading.Lock()  # threads queue here, since SQLite's own wait polls
@@ -64,7 +65,8 @@ class Database:
         return time.time() + self._clock_offset
 
     def read(self) -> Connection:
-        return self.engine.connect()
+        """A connection outside any transaction: each statement sees what is committed by then."""
+        return self._reading.connect()
 
     @contextmanager
     def write(self) -> Iterator[Transaction]:

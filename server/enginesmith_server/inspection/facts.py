@@ -16,6 +16,9 @@ class Question(Record):
     npz: Path | None
     npz_left_out: bool
     """Whether the job has an npz that is too large to load here."""
+    hollow: tuple[str, ...]
+    """External weight files that have their size but not their bytes."""
+    estimate: bool
     precision: Precision
     backend: Backend
 

@@ -20,10 +20,10 @@ _LOADED_NPZ_BYTES = 256 << 20
 _COPIED_WEIGHT_BYTES = 16 << 20
 
 
-def inspect_model(vault: Vault, spec: BuildSpec, settings: Settings) -> ModelFacts:
+def inspect_model(vault: Vault, spec: BuildSpec, settings: Settings, *, estimate: bool) -> ModelFacts:
     """Raises `InputError` for files that no worker could build from."""
     with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:
-        question = _lay_out(vault, spec, Path(folder), settings)
+        question = _lay_out(vault, spec, Path(folder), settings, estimate)
         if settings.embedded:  # the only user is this process, which has loaded these libraries already
             from enginesmith_server.inspection.reader import answer
 
@@ -38,12 +38,12 @@ def inspect_model(vault: Vault, spec: BuildSpec, settings: Settings) -> ModelFac
     raise InputError(facts.error.message, facts.error.hint, code=facts.error.code)
 
 
-def _lay_out(vault: Vault, spec: BuildSpec, folder: Path, settings: Settings) -> Question:
+def _lay_out(vault: Vault, spec: BuildSpec, folder: Path, settings: Settings, estimate: bool) -> Question:
     if _size(vault, spec.onnx) >= _PROTOBUF_BYTES:
         raise InputError(
             "the ONNX file is 2 GiB or more, which protobuf cannot read", "save its weights as external data"
         )
-    _lay_out_weights(vault, spec, folder)
+    hollow = _lay_out_weights(vault, spec, folder)
     onnx, npz = _free_path(folder, "model.onnx"), _free_path(folder, "samples.npz")
     vault.store.lend(spec.onnx, onnx)
     unpacked = 0
@@ -56,22 +56,27 @@ def _lay_out(vault: Vault, spec: BuildSpec, folder: Path, settings: Settings) ->
         onnx=onnx,
         npz=npz if spec.npz and not left_out else None,
         npz_left_out=left_out,
+        hollow=hollow,
+        estimate=estimate,
         precision=spec.precision,
         backend=parse_target(spec.target).backend,
     )
 
 
-def _lay_out_weights(vault: Vault, spec: BuildSpec, folder: Path) -> None:
-    """Small files are copied, since they may hold shapes. A large one is only a hole of its size."""
+def _lay_out_weights(vault: Vault, spec: BuildSpec, folder: Path) -> tuple[str, ...]:
+    """Small files are copied, since they may hold shapes. The others, which are returned, are holes of their size."""
     sizes = {location: _size(vault, name) for location, name in spec.external_data.items()}
-    allowance = _COPIED_WEIGHT_BYTES
+    allowance, hollow = _COPIED_WEIGHT_BYTES, []
     for location in sorted(sizes, key=sizes.__getitem__):
         (folder / location).parent.mkdir(parents=True, exist_ok=True)
         with (folder / location).open("wb") as file:
             allowance -= sizes[location]
             if allowance >= 0:
                 file.writelines(vault.store.read(spec.external_data[location]))
-            file.truncate(sizes[location])
+            else:
+                file.truncate(sizes[location])
+                hollow.append(location)
+    return tuple(hollow)
 
 
 def _size(vault: Vault, name: str) -> int:

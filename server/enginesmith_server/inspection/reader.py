@@ -6,6 +6,8 @@ import os
 import signal
 import sys
 
+import onnx_ir as ir
+
 from enginesmith_server.inspection.facts import ModelFacts, Question
 from enginesmith_server.log import log
 from enginesmith_shared import analysis
@@ -14,6 +16,8 @@ from enginesmith_shared.errors import InputError
 from enginesmith_shared.graph_signature import resolve_model
 from enginesmith_shared.onnx_files import load_onnx
 from enginesmith_shared.stamp import STAMP_KEY
+
+_SHAPE_ELEMENTS = 16
 
 
 def answer(question: Question) -> ModelFacts:
@@ -24,6 +28,8 @@ def answer(question: Question) -> ModelFacts:
             return facts
         signature = resolve_model(onnx_file, question.npz).signature
         facts = ModelFacts(inputs=signature.input_ranges())
+        if not question.estimate or _lacks_shapes(onnx_file.model, question.hollow):
+            return facts
         memory = analysis.estimate_memory(onnx_file.model, signature, question.precision, question.backend)
         return ModelFacts(inputs=facts.inputs, memory=memory)
     except InputError as error:
@@ -32,6 +38,18 @@ def answer(question: Question) -> ModelFacts:
     except Exception:  # an odd model is the builder's to judge
         log.exception("a model could not be analysed")
         return facts
+
+
+def _lacks_shapes(model: ir.Model, hollow: tuple[str, ...]) -> bool:
+    """Whether a tensor that may hold a shape would read as zeros, which would make the estimate wrong."""
+    tensors = (value.const_value for value in model.graph.initializers.values())
+    return any(
+        isinstance(tensor, ir.ExternalTensor)
+        and str(tensor.location) in hollow
+        and tensor.dtype.is_integer()
+        and tensor.size <= _SHAPE_ELEMENTS
+        for tensor in tensors
+    )
 
 
 def main() -> None:

@@ -50,11 +50,14 @@ class Roster:
         query = select(workers.c.announcement, workers.c.seen_at, live).where(workers.c.circle == circle)
         rows = sql.execute(query.order_by(workers.c.seen_at.desc()))
         self.workers = [Worker(_parse(text), seen_at, bool(is_live)) for text, seen_at, is_live in rows]
+        self._ready = [worker for worker in self.workers if worker.live and not worker.announcement.draining]
+        self._offers: dict[str | None, list[Offer]] = {}
 
     def offers(self, target: str | None = None) -> list[Offer]:
         """Those of workers that would start a build now or once they are free."""
-        ready = [worker for worker in self.workers if worker.live and not worker.announcement.draining]
-        return _offers(ready, target)
+        if target not in self._offers:
+            self._offers[target] = _offers(self._ready, target)
+        return self._offers[target]
 
     def takers(self, target: str, *, has_samples: bool, memory_floor: int) -> list[Offer]:
         """A build with samples goes to a worker that can run them, as long as there is one."""

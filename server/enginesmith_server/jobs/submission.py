@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import secrets
+import threading
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
 from sqlalchemy import Connection, Row, func, select
 
@@ -49,12 +51,28 @@ class Submissions:
     vault: Vault
     doorbell: Doorbell
     circle: Circle
+    _turns: WeakValueDictionary[str, threading.Lock] = field(default_factory=WeakValueDictionary)
 
     def submit(self, request: JobRequest, idempotency_key: str | None) -> tuple[Job, bool]:
         """The job, and whether it is new rather than the answer to a repeated key."""
         request = admission.canonical(request)
         spec = BuildSpec(**{name: getattr(request, name) for name in BuildSpec.model_fields})
         submission = _Submission(request, key_of(idempotency_key) if idempotency_key else None, spec, spec_key(spec))
+        # Identical requests go one by one, so that only the first has its model read.
+        with self._turns.setdefault(submission.spec_key, threading.Lock()):
+            return self._submit(submission)
+
+    def retry(self, job_id: str, idempotency_key: str | None) -> tuple[Job, bool]:
+        with self.database.read() as sql:
+            row = sql.execute(select(jobs.c.request, jobs.c.state).where(jobs.c.id == storable(job_id))).first()
+        if not row:
+            raise no_such_job(job_id)
+        if not JobState(row.state).finished:
+            raise Refusal("not_finished", f"job {job_id} is still {row.state}", "wait for it, or cancel it first")
+        request = JobRequest.model_validate_json(row.request)
+        return self.submit(request.model_copy(update={"cached_only": False}), idempotency_key)
+
+    def _submit(self, submission: _Submission) -> tuple[Job, bool]:
         # Files are slow, so they are looked at without the lock. If the build to be shared ends meanwhile, look again.
         while True:
             with self.database.read() as sql:
@@ -70,16 +88,6 @@ class Submissions:
                 if job.state == JobState.QUEUED:
                     self.doorbell.ring(job.target, job.id)
                 return job, True
-
-    def retry(self, job_id: str, idempotency_key: str | None) -> tuple[Job, bool]:
-        with self.database.read() as sql:
-            row = sql.execute(select(jobs.c.request, jobs.c.state).where(jobs.c.id == storable(job_id))).first()
-        if not row:
-            raise no_such_job(job_id)
-        if not JobState(row.state).finished:
-            raise Refusal("not_finished", f"job {job_id} is still {row.state}", "wait for it, or cancel it first")
-        request = JobRequest.model_validate_json(row.request)
-        return self.submit(request.model_copy(update={"cached_only": False}), idempotency_key)
 
     def _examine(self, submission: _Submission) -> None:
         """Refuse what cannot be done, the cheapest reason first, and read the model if it needs a build."""
@@ -101,7 +109,8 @@ class Submissions:
         if missing:
             raise blobs_missing(missing)
         if not build:
-            submission.facts = inspect_model(self.vault, submission.spec, self.settings)
+            any_limit = any(offer.has_device for offer in roster.offers(request.target))
+            submission.facts = inspect_model(self.vault, submission.spec, self.settings, estimate=any_limit)
 
     def _accept(self, transaction: Transaction, submission: _Submission) -> Job | None:
         roster = Roster(transaction.sql, self.circle.id)

@@ -6,7 +6,7 @@ import json
 from collections import defaultdict
 from typing import Any
 
-from sqlalchemy import Connection, Row, func, select
+from sqlalchemy import Connection, func, select
 
 from enginesmith_server.db.database import as_datetime
 from enginesmith_server.db.tables import builds, jobs, tallies
@@ -71,7 +71,7 @@ def worker_list(sql: Connection, circle: str, now: float) -> list[WorkerInfo]:
 def target_list(sql: Connection, circle: str, now: float) -> list[TargetInfo]:
     """Targets that a live worker builds for, or that a job is waiting for."""
     roster = Roster(sql, circle)
-    load: dict[str, dict[str, Row[Any]]] = defaultdict(dict)
+    load: dict[str, dict[str, Any]] = defaultdict(dict)
     counts = select(jobs.c.target, jobs.c.state, func.count().label("jobs"), func.min(jobs.c.created_at).label("since"))
     for row in sql.execute(counts.where(jobs.c.state.in_(UNFINISHED)).group_by(jobs.c.state, jobs.c.target)):
         load[row.target][row.state] = row

@@ -41,7 +41,11 @@ class Door:
             await self._admit(scope)
         except Exception as error:  # the app's own handlers lie further in
             app = problem_for(error)
-        await app(scope, receive, counting_send)
+        try:
+            await app(scope, receive, counting_send)
+        except Exception:
+            self._answers[500] += 1  # which is sent from further out
+            raise
 
     async def _admit(self, scope: Scope) -> None:
         if self._tokens.known_required:
