@@ -48,6 +48,10 @@ class AxisNames:
         index, _, dim = self.places(symbol)[0]
         return f"{index}:{dim}"
 
+    def in_python(self, symbol: str) -> str:
+        _, name, dim = self.places(symbol)[0]
+        return f"{name}.shape[{dim}]"
+
     def label(self, symbols: Iterable[str]) -> str:
         labels = []
         for symbol in symbols:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import linecache
 import re
+import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 _OURS = str(Path(__file__).parents[1])
 _STANDARD_LIBRARY = str(Path(traceback.__file__).parent)
@@ -65,6 +67,27 @@ def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
 
 def line_of(frame: FrameType) -> Line:
     return Line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def steps_run(call: Callable[[], object]) -> list[tuple[Line, int]]:
+    """The instructions of the model's code that `call` runs, in order: each one's line, and its offset."""
+    steps = []
+
+    def follow(frame: FrameType, event: str, argument: object) -> Any:
+        if not line_of(frame).is_model_code:
+            return None
+        frame.f_trace_opcodes = True  # a conditional expression branches within one line
+        if event in ("line", "opcode"):
+            steps.append((line_of(frame), frame.f_lasti))
+        return follow
+
+    previous = sys.gettrace()
+    sys.settrace(follow)
+    try:
+        call()
+    finally:
+        sys.settrace(previous)
+    return steps
 
 
 def error_stack(error: BaseException) -> list[Line]:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
+from enginesmith.export import blame
 from enginesmith.export.axes import AxisNames, Sizes
 from enginesmith.export.guards import Guard, witnesses
 from enginesmith.export.points import Point
@@ -30,8 +30,11 @@ class Witness:
         return self.guard.is_branch and lines[-1].is_users
 
 
-def find_witnesses(trace: Trace, trials: Trials, names: AxisNames, planned: Sequence[Sizes]) -> Iterator[Witness]:
-    """A branch that was not taken can hold more branches, so it is traced too, once its witnesses have passed."""
+def find_witnesses(trace: Trace, trials: Trials, names: AxisNames, planned: Sequence[Sizes]) -> Iterator[Witness | str]:
+    """A branch that was not taken can hold more branches, so it is traced too, once its witnesses have passed.
+
+    A string is a sentence about a branch that could not be traced.
+    """
     pending, seen, traces = [trace], set(), 1
     while pending:
         current = pending.pop(0)
@@ -44,10 +47,24 @@ def find_witnesses(trace: Trace, trials: Trials, names: AxisNames, planned: Sequ
             found = witnesses(guard, guards[:number], names.signature, current.sizes)
             probed = [Witness(Point("guard", sizes), guard) for sizes in (found if guard.is_branch else found[:2])]
             yield from probed
-            if guard.is_branch and probed and traces < _MAX_TRACES and _may_hide_more(probed):
+            if guard.is_branch and probed and _may_hide_more(probed):
                 traces += 1
-                with suppress(CannotRun, Skipped, ExportError):
-                    pending.append(trials.source.trace(trials.answer(found[0]).inputs, names))
+                other_side = _trace_at(found[0], trials, names) if traces <= _MAX_TRACES else "there are too many"
+                if isinstance(other_side, Trace):
+                    pending.append(other_side)
+                elif other_side:
+                    place = blame.where(guard.stack)
+                    yield f"a branch on a size was probed, but not searched for further branches: {other_side}{place}"
+
+
+def _trace_at(sizes: Sizes, trials: Trials, names: AxisNames) -> Trace | str | None:
+    """The trace, or why there is none. None if the model cannot run there, so that there is nothing to search."""
+    try:
+        return trials.source.trace(trials.answer(sizes).inputs, names)
+    except CannotRun:
+        return None
+    except (Skipped, ExportError) as error:
+        return str(error).partition("\n")[0]
 
 
 def _may_hide_more(probed: Sequence[Witness]) -> bool:

@@ -38,7 +38,7 @@ class Comparison:
         self._stacks = stacks
         is_half = any(spec.dtype == "float16" for spec in (*signature.inputs, *signature.outputs))
         self._tolerance = TOLERANCES["fp16" if is_half else "fp32"]
-        self.worst_rel_l2 = 0.0
+        self.last_rel_l2 = 0.0
         self.near_ties: set[str] = set()
         try:
             self._session = Session(signature, "cpu", path)
@@ -52,10 +52,10 @@ class Comparison:
     def close(self) -> None:
         self._session.close()
 
-    def difference(self, answer: Answer, *, strict: bool = False, record: bool = True) -> Difference | None:
+    def difference(self, answer: Answer, rounding: float | None = None) -> Difference | None:
         """How the graph departs from `answer`, if it does. Its own checks raise, as they would in an engine.
 
-        `strict` is for the far side of a branch, where even a small error means other maths rather than rounding.
+        With `rounding`, a relative L2 that is known to be harmless, errors well above that count too.
         """
         try:
             outputs = self._session.run(answer.inputs)
@@ -66,18 +66,17 @@ class Comparison:
             return Difference(f"it fails: {failure.text}", failure.stack)
         if list(outputs) != list(answer.outputs):
             return Difference(f"it gives {', '.join(outputs)}, and the model {', '.join(answer.outputs)}")
-        scores = score_outputs(answer.outputs, outputs, self._tolerance_for(strict), self._signature.outputs)
+        scores = score_outputs(answer.outputs, outputs, self._tolerance_for(rounding), self._signature.outputs)
         for score in scores:
             if not score.passed and not self._is_near_tie(score, answer):
                 return Difference(f"output {score.name}: {score.problem}")
-        if record and not strict:
-            self.worst_rel_l2 = max(self.worst_rel_l2, *(score.rel_l2 or 0 for score in scores))
+        self.last_rel_l2 = max((score.rel_l2 or 0 for score in scores), default=0)
         return None
 
-    def _tolerance_for(self, strict: bool) -> Tolerance:
-        if not strict:
+    def _tolerance_for(self, rounding: float | None) -> Tolerance:
+        if rounding is None:
             return self._tolerance
-        limit = min(self._tolerance.rel_l2, max(_BRANCH_REL_L2, 10 * self.worst_rel_l2))
+        limit = min(self._tolerance.rel_l2, max(_BRANCH_REL_L2, 10 * rounding))
         return self._tolerance.model_copy(update={"rel_l2": limit})
 
     def _is_near_tie(self, score: Score, answer: Answer) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -88,6 +89,12 @@ class Guard:
     @property
     def symbols(self) -> list[str]:
         return sorted(symbol.name for symbol in self.condition.free_symbols)
+
+    def describe(self, spellings: Mapping[str, str]) -> str:
+        """The condition, with each symbol spelled as given."""
+        condition = self.condition
+        text = f"{condition.lhs} {condition.rel_op} {condition.rhs}" if condition.is_Relational else str(condition)
+        return re.sub(r"\w+", lambda word: spellings.get(word[0], word[0]), text)
 
     def holds(self, sizes: Mapping[str, Any]) -> Any:
         return np.asarray(evaluate(self.condition, sizes), bool)

@@ -1,84 +1,142 @@
-"""PyTorch layers that export wrongly, or only at one size, and what stands for them during a trace."""
+"""PyTorch functions that export wrongly, only at one size or not at all, and what stands for them in a trace.
+
+Each stand-in takes the function's own arguments, and returns `NotImplemented` where PyTorch's way is right.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
-# PyTorch's function: the ONNX operator, where each of its gates lies in PyTorch's weights, and its activation
-_RECURRENT = {
-    "lstm": ("LSTM", (0, 3, 1, 2), None),
-    "gru": ("GRU", (1, 0, 2), None),
-    "rnn_tanh": ("RNN", (0,), "Tanh"),
-    "rnn_relu": ("RNN", (0,), "Relu"),
+from enginesmith.export.recurrent import KINDS, recurrent
+
+
+def _is_free(*sizes: Any) -> bool:
+    return any(isinstance(size, torch.SymInt) for size in sizes)
+
+
+def _per_axis(rank: int, size: Any) -> list[Any]:
+    return list(size) * (rank // len(size)) if isinstance(size, tuple | list) else [size] * rank
+
+
+def _windows(length: Any, count: int) -> Tensor:
+    """Whether each of `length` positions lies in each of an adaptive pooling's `count` windows."""
+    position, window = torch.arange(length).unsqueeze(1), torch.arange(count)
+    return ((position + 1) * count > window * length) & (position * count < (window + 1) * length)
+
+
+def _adaptive_average(rank: int, input: Tensor, output_size: Any) -> Any:
+    counts = _per_axis(rank, output_size)
+    if all(count == 1 for count in counts) or not _is_free(*input.shape[-rank:]):
+        return NotImplemented
+    for dim, count in zip(range(-rank, 0), counts, strict=True):
+        if count is not None:
+            weights = _windows(input.shape[dim], count).to(input.dtype)
+            input = (input.transpose(dim, -1) @ (weights / weights.sum(0))).transpose(dim, -1)
+    return input
+
+
+def _adaptive_max(rank: int, input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+    if return_indices:
+        return NotImplemented
+    for dim, count in zip(range(-rank, 0), _per_axis(rank, output_size), strict=True):
+        if count == 1:
+            input = input.amax(dim, keepdim=True)
+        elif count is not None:
+            spread = torch.where(_windows(input.shape[dim], count), input.transpose(dim, -1).unsqueeze(-1), -torch.inf)
+            input = spread.amax(-2).transpose(dim, -1)
+    return input
+
+
+def _whole_axis_pool(
+    rank: int, reduce: Callable[..., Tensor], input: Tensor, kernel_size: Any, *others: Any, **named: Any
+) -> Any:
+    """A kernel that is the input's own size, as in `avg_pool2d(x, x.shape[2:])`, is a reduction."""
+    kernel = _per_axis(rank, kernel_size)
+    axes = list(zip(range(-rank, 0), kernel, input.shape[-rank:], strict=True))
+    whole = [dim for dim, side, size in axes if statically_known_true(side == size)]
+    is_plain = not others[1:] and not any(named.get(key) for key in ("padding", "return_indices", "divisor_override"))
+    if not (is_plain and _is_free(*kernel) and len(whole) == rank):
+        return NotImplemented
+    return reduce(input, whole, keepdim=True)
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, *others: Any, **named: Any) -> Any:
+    """The exporter takes exactly one batch axis and one of heads."""
+    if query.ndim >= 4:
+        return NotImplemented
+    missing = (None,) * (4 - query.ndim)
+    attended = functional.scaled_dot_product_attention(query[missing], key[missing], value[missing], *others, **named)
+    return attended[(0,) * len(missing)]
+
+
+def _chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
+    length = input.shape[dim]
+    if not _is_free(length):
+        return NotImplemented
+    size = (length + chunks - 1) // chunks
+    count = next(count for count in range(chunks, 0, -1) if count == 1 or (count - 1) * size < length)
+    return tuple(torch.ops.aten.slice(input, dim, part * size, (part + 1) * size) for part in range(count))
+
+
+def _linspace(start: Any, end: Any, steps: Any, *, dtype: torch.dtype | None = None, **_: Any) -> Any:
+    if not _is_free(start, end, steps):
+        return NotImplemented
+    positions = torch.arange(steps, dtype=torch.float32)
+    return (start + positions * (end - start) / positions[-1].clamp(min=1)).to(dtype or torch.float32)
+
+
+def _eye(n: Any, m: Any = None, *, dtype: torch.dtype | None = None, **_: Any) -> Any:
+    if not _is_free(n, m):
+        return NotImplemented
+    return (torch.arange(n).unsqueeze(1) == torch.arange(n if m is None else m)).to(dtype or torch.float32)
+
+
+def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Tensor:
+    distances: Tensor = torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, dim=-1)
+    return distances
+
+
+def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    input, mask = torch.broadcast_tensors(input, mask)
+    return input.flatten()[mask.flatten()]
+
+
+_STAND_INS: dict[Any, Callable[..., Any]] = {
+    **{getattr(torch, name): partial(recurrent, name) for name in KINDS},
+    **{
+        getattr(functional, f"{name}{rank}d"): partial(stand_in, rank, *arguments)
+        for rank in (1, 2, 3)
+        for name, stand_in, arguments in (
+            ("adaptive_avg_pool", _adaptive_average, ()),
+            ("adaptive_max_pool", _adaptive_max, ()),
+            ("avg_pool", _whole_axis_pool, (torch.mean,)),
+            ("max_pool", _whole_axis_pool, (torch.amax,)),
+        )
+    },
+    **dict.fromkeys([torch.chunk, Tensor.chunk], _chunk),
+    **dict.fromkeys([torch.masked_select, Tensor.masked_select], _masked_select),
+    functional.scaled_dot_product_attention: _attention,
+    torch.cdist: _cdist,
+    torch.eye: _eye,
+    torch.linspace: _linspace,
 }
 
 
-@contextmanager
-def exportable_layers() -> Iterator[None]:
-    replacements: list[tuple[Any, str, Any]] = [
-        *((torch._VF, name, partial(_recurrent, name, getattr(torch._VF, name))) for name in _RECURRENT),
-        (nn.TransformerEncoder, "forward", _encoder_forward(nn.TransformerEncoder.forward)),
-        (functional, "adaptive_avg_pool1d", partial(_adaptive_average, 1, functional.adaptive_avg_pool1d)),
-        (functional, "adaptive_avg_pool2d", partial(_adaptive_average, 2, functional.adaptive_avg_pool2d)),
-        (functional, "adaptive_avg_pool3d", partial(_adaptive_average, 3, functional.adaptive_avg_pool3d)),
-        (functional, "adaptive_max_pool1d", partial(_global_max, 1, functional.adaptive_max_pool1d)),
-        (functional, "adaptive_max_pool2d", partial(_global_max, 2, functional.adaptive_max_pool2d)),
-    ]
-    with ExitStack() as stack:
-        for owner, name, replacement in replacements:
-            stack.enter_context(mock.patch.object(owner, name, replacement))
-        yield
-
-
-def _recurrent(name: str, original: Callable[..., Any], x: Tensor, state: Any, weights: Any, *settings: Any) -> Any:
-    """One ONNX node for each layer. PyTorch's own tracing unrolls the steps, or bakes their count into a reshape."""
-    is_packed = len(settings) != 6 or not isinstance(settings[0], bool)
-    states = list(state) if isinstance(state, tuple | list) else [state]
-    if is_packed or states[0].shape[2] != states[-1].shape[2]:  # ONNX has no projections
-        return original(x, state, weights, *settings)
-    _, layers, _, _, bidirectional, batch_first = settings
-    directions, per_layer = 1 + bidirectional, len(weights) // layers
-    x = x.transpose(0, 1) if batch_first else x
-    finals = []
-    for layer in range(layers):
-        initial = [each[layer * directions : (layer + 1) * directions] for each in states]
-        steps, *final = _recurrent_layer(name, x, initial, weights[layer * per_layer : (layer + 1) * per_layer])
-        x = torch.cat([steps[:, 0], steps[:, 1]], 2) if bidirectional else steps[:, 0]
-        finals.append(final)
-    return (x.transpose(0, 1) if batch_first else x, *(torch.cat(each) for each in zip(*finals, strict=True)))
-
-
-def _recurrent_layer(name: str, x: Tensor, initial: list[Tensor], weights: Sequence[Tensor]) -> Sequence[Tensor]:
-    operator, gate_order, activation = _RECURRENT[name]
-    directions, batch, hidden = initial[0].shape
-    per_direction = len(weights) // directions
-
-    def stacked(kind: int) -> Tensor:
-        each_direction = [
-            torch.cat([weight[gate * hidden : (gate + 1) * hidden] for gate in gate_order])
-            for weight in weights[kind::per_direction]
-        ]
-        return torch.stack(each_direction)
-
-    bias = torch.cat([stacked(2), stacked(3)], 1) if per_direction == 4 else None
-    attributes: dict[str, Any] = {"hidden_size": hidden, "direction": "bidirectional" if directions == 2 else "forward"}
-    if operator == "GRU":
-        attributes["linear_before_reset"] = 1
-    if activation:
-        attributes["activations"] = [activation] * directions
-    shapes = [(x.shape[0], directions, batch, hidden), *(each.shape for each in initial)]
-    inputs = [x, stacked(0), stacked(1), bias, None, *initial]
-    return torch.onnx.ops.symbolic_multi_out(
-        operator, inputs, attributes, dtypes=[x.dtype] * len(shapes), shapes=shapes
-    )
+class _StandIns(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        stand_in = _STAND_INS.get(func)
+        result = stand_in(*args, **(kwargs or {})) if stand_in else NotImplemented
+        return func(*args, **(kwargs or {})) if result is NotImplemented else result
 
 
 def _encoder_forward(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -103,28 +161,16 @@ def _encoder_forward(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return forward
 
 
-def _pooled_sizes(rank: int, output_size: Any) -> list[Any]:
-    return list(output_size) if isinstance(output_size, tuple | list) else [output_size] * rank
+def _causal_as_told(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
+    """PyTorch reads the mask's values to choose a faster kernel. Applying the mask gives the same result."""
+    return bool(is_causal)
 
 
-def _adaptive_average(rank: int, original: Callable[..., Tensor], input: Tensor, output_size: Any) -> Tensor:
-    """Pool each free axis by a matrix of its windows, where PyTorch would fix the windows at the traced size."""
-    sizes = _pooled_sizes(rank, output_size)
-    if all(size == 1 for size in sizes) or not any(isinstance(side, torch.SymInt) for side in input.shape[-rank:]):
-        return original(input, output_size)
-    for dim, size in zip(range(-rank, 0), sizes, strict=True):
-        if size is not None:
-            length = input.shape[dim]
-            position, window = torch.arange(length).unsqueeze(1), torch.arange(size)
-            inside = ((position + 1) * size > window * length) & (position * size < (window + 1) * length)
-            weights = inside.to(input.dtype)
-            input = (input.transpose(dim, -1) @ (weights / weights.sum(0))).transpose(dim, -1)
-    return input
-
-
-def _global_max(
-    rank: int, original: Callable[..., Any], input: Tensor, output_size: Any, return_indices: bool = False
-) -> Any:
-    if return_indices or any(size != 1 for size in _pooled_sizes(rank, output_size)):
-        return original(input, output_size, return_indices)
-    return input.amax(list(range(-rank, 0)), keepdim=True)
+@contextmanager
+def exportable_layers() -> Iterator[None]:
+    with (
+        _StandIns(),
+        mock.patch.object(nn.TransformerEncoder, "forward", _encoder_forward(nn.TransformerEncoder.forward)),
+        mock.patch.object(nn.modules.transformer, "_detect_is_causal_mask", _causal_as_told),
+    ):
+        yield

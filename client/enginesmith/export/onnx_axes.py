@@ -72,5 +72,5 @@ def refuse_baked_sizes(model: ir.Model, names: AxisNames, frozen: dict[str, int]
                 raise ExportError(
                     f"{names.label([axis])}: the graph was exported at size {size}, and node {node.name} "
                     f"reshapes to {sizes}, which has that size baked in",
-                    f"export the model again with that axis free, or prepare it from its PyTorch file, {STATIC_WAY_OUT}",
+                    f"export it again with that axis free, or prepare its PyTorch file, {STATIC_WAY_OUT}",
                 )

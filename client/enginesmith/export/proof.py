@@ -17,15 +17,15 @@ from pathlib import Path
 
 from enginesmith.export import blame, graph, probes
 from enginesmith.export.axes import STATIC_WAY_OUT, AxisNames, Sizes, all_ranges
-from enginesmith.export.branches import Witness, find_witnesses
-from enginesmith.export.comparison import Comparison, Difference
-from enginesmith.export.guards import Guard, first_broken
+from enginesmith.export.branches import find_witnesses
+from enginesmith.export.checker import Checker, Wrong
+from enginesmith.export.comparison import Comparison
 from enginesmith.export.limits import Limits
 from enginesmith.export.points import Point, corner_points, stored_points, sweep_points
 from enginesmith.export.screening import screen
 from enginesmith.export.source import CannotRun, Trace
 from enginesmith.export.trials import Answer, Skipped, Trials
-from enginesmith_shared.errors import CapacityExceededError, ExportError, InputError, InvalidValueError
+from enginesmith_shared.errors import CapacityExceededError, ExportError, InputError
 from enginesmith_shared.onnx_files import save_onnx
 from enginesmith_shared.samples import Sample
 from enginesmith_shared.signature import Signature, Step, describe_sizes
@@ -34,14 +34,6 @@ BRANCHES_KEY = "enginesmith.size_branches"
 """Set in the metadata of a graph whose source looked at sizes, so that its range cannot be widened without it."""
 _SWEEP_SECONDS = 0.25
 _LIFT_TRIES = 64
-
-
-class _Wrong(Exception):
-    """This trace is not right across the range, though one made at `retry` might be."""
-
-    def __init__(self, error: ExportError, retry: Sizes) -> None:
-        self.error = error
-        self.retry = retry
 
 
 class _Unrunnable(Exception):
@@ -71,8 +63,7 @@ class Proof:
         self._path = path
         self._example = signature.sizes_of(signature.example_shapes)
         self._frames = [self._run_frame(frame) for frame in self._source.frames]
-        self._skipped: dict[tuple[int, ...], str] = {}
-        self._checked: set[tuple[int, ...]] = set()
+        self._skipped: dict[object, str] = {}
 
     @property
     def _names(self) -> AxisNames:
@@ -84,9 +75,9 @@ class Proof:
         first = self._lifted(self._example)
         try:
             return self._attempt(first)
-        except _Wrong as wrong:
+        except Wrong as wrong:
             if (second := self._lifted(wrong.retry)) != first:
-                with suppress(_Wrong, ExportError):
+                with suppress(Wrong, ExportError):
                     return self._attempt(second)
             raise wrong.error from None
 
@@ -124,7 +115,6 @@ class Proof:
         except Skipped:
             inputs = probes.derive(self._source.frames, self._signature, sizes)
         trace = self._trials.trace = self._source.trace(inputs, self._names)
-        self._checked.clear()
         self._settling(trace, lambda: self._answer_all(self._points()))
         self._refuse_frozen(trace)
         model, exported = trace.to_onnx(self._signature)
@@ -137,8 +127,10 @@ class Proof:
             model.metadata_props[BRANCHES_KEY] = "yes"
         save_onnx(model, self._path)
         with closing(Comparison(self._path, exported, stacks)) as comparison:
-            self._compare_frames(comparison, trace, notices)
-            self._settling(trace, lambda: self._compare_range(comparison, trace))
+            checker = Checker(comparison, trace, self._trials, self._names)
+            for frame, answer in zip(self._source.frames, self._frames, strict=True):
+                checker.check_frame(frame.label, exported.sizes_of(frame.shapes), answer, was_narrowed=bool(notices))
+            self._settling(trace, lambda: self._check_range(checker, trace))
         if comparison.near_ties:
             notices.append(
                 f"a few values of {', '.join(sorted(comparison.near_ties))} differ from the model's, as near ties "
@@ -148,9 +140,9 @@ class Proof:
             exported.model_copy(update={"profiles": self._signature.profiles, "steps": self._signature.steps}),
             self._frames,
             {point.label: answer for point, answer in self._answers(self._stored_points())},
-            len(self._checked),
+            len(checker.checked),
             len(trace.guards()),
-            comparison.worst_rel_l2,
+            checker.worst_rel_l2,
             tuple(self._skipped.values()),
             notices,
         )
@@ -198,96 +190,35 @@ class Proof:
         text = f"the {point.label} probe ({describe_sizes(point.sizes)}) was skipped: {reason}"
         self._skipped.setdefault(self._trials.key(point.sizes), text)
 
-    def _compare_frames(self, comparison: Comparison, trace: Trace, narrowed: list[str]) -> None:
-        for frame, answer in zip(self._source.frames, self._frames, strict=True):
-            sizes = self._signature.sizes_of(frame.shapes)
-            if difference := comparison.difference(answer):
-                if sizes != trace.sizes:
-                    raise self._wrong(comparison, trace, sizes, difference)
-                raise ExportError(
-                    f"the exported graph differs from the model on its {frame.label}: {difference.text}"
-                    + blame.where(difference.stack or trace.suspect()),
-                    "the model needs float64, which no target has; rescale it so that float32 will do"
-                    if narrowed
-                    else "look for NumPy, .item() or state in forward(), or an operator whose ONNX form differs",
-                )
-            self._checked.add(self._trials.key(sizes))
-
-    def _compare_range(self, comparison: Comparison, trace: Trace) -> None:
+    def _check_range(self, checker: Checker, trace: Trace) -> None:
         points = self._points()
-        found = find_witnesses(trace, self._trials, self._names, [point.sizes for point in points])
         for point, answer in self._answers(points):
-            self._compare(comparison, trace, point, answer)
-        for witness in found:
-            for point, answer in self._answers([witness.point]):
-                self._compare(comparison, trace, point, answer, witness)
+            if self._trials.key(point.sizes) not in checker.checked:
+                checker.check(point.sizes, answer)
+        for witness in find_witnesses(trace, self._trials, self._names, [point.sizes for point in points]):
+            if isinstance(witness, str):
+                self._skipped[witness] = witness
+                continue
+            for _, answer in self._answers([witness.point]):
+                with suppress(CapacityExceededError):  # not calibrated on, and an engine raises just as loudly
+                    checker.check_witness(witness, answer)
+        self._sweep(checker)
+
+    def _sweep(self, checker: Checker) -> None:
+        """The example's neighbours come first. They reveal a step where no guard does, so they are always tried."""
         deadline = time.perf_counter() + _SWEEP_SECONDS
         for number, point in enumerate(sweep_points(self._signature)):
-            # The example's neighbours are what reveals a step where there are no guards, so they are always tried.
-            is_optional = number >= len(self._example)
-            if is_optional and time.perf_counter() > deadline:
-                break
-            too_slow = is_optional and self._trials.expected_seconds(point.sizes) > _SWEEP_SECONDS / 4
-            if not too_slow and self._trials.key(point.sizes) not in self._checked:
-                try:
-                    self._compare(comparison, trace, point, self._trials.answer(point.sizes, keep=False))
-                except Skipped:
+            if number >= len(self._example):
+                if time.perf_counter() > deadline:
+                    return
+                if self._trials.expected_seconds(point.sizes) > _SWEEP_SECONDS / 4:
                     continue
+            if self._trials.key(point.sizes) not in checker.checked:
+                try:
+                    with suppress(Skipped, CapacityExceededError):
+                        checker.check(point.sizes, self._trials.answer(point.sizes, keep=False))
                 except CannotRun as error:
                     raise _Unrunnable(point.sizes, error) from None
-
-    def _compare(
-        self, comparison: Comparison, trace: Trace, point: Point, answer: Answer, witness: Witness | None = None
-    ) -> None:
-        key = self._trials.key(point.sizes)
-        is_branch = witness is not None and witness.guard.is_branch
-        if key in self._checked and not is_branch:
-            return
-        try:
-            difference = comparison.difference(answer, strict=is_branch)
-            if witness and witness.own_code and not difference:
-                difference = self._loud_difference(comparison, answer)
-        except CapacityExceededError:
-            if point.label in ("sweep", "guard"):  # not calibrated on, and an engine would raise just as loudly
-                return
-            raise
-        if difference:
-            raise self._wrong(comparison, trace, point.sizes, difference, witness.guard if witness else None)
-        self._checked.add(key)
-
-    def _loud_difference(self, comparison: Comparison, answer: Answer) -> Difference | None:
-        """It counts only if the same noise at the example's size makes no difference."""
-        with suppress(CannotRun, InvalidValueError):
-            difference = comparison.difference(self._trials.run(probes.loud(answer.inputs)), record=False)
-            control = self._trials.run(probes.loud(self._frames[0].inputs))
-            if difference and not comparison.difference(control, record=False):
-                return Difference(f"on large values, {difference.text}")
-        return None
-
-    def _wrong(
-        self, comparison: Comparison, trace: Trace, sizes: Sizes, difference: Difference, guard: Guard | None = None
-    ) -> _Wrong:
-        guards = trace.guards()
-        guard = guard or first_broken([each for each in guards if each.is_branch], sizes) or first_broken(guards, sizes)
-        symbols = guard.symbols if guard else self._culprits(comparison, sizes)
-        opening = f"{self._names.label(symbols)}: at {self._names.at(sizes, symbols)} the exported graph is wrong"
-        if guard:
-            cause = f"; the export kept only the case {guard.condition}{blame.where(guard.stack)}"
-            remedy = "compute both cases and choose with torch.where, or prepare one range for each case"
-        else:
-            cause = blame.where(difference.stack or trace.suspect())
-            remedy = "narrow the range, or make that code mean the same at every size (squeeze() does not at size 1)"
-        error = ExportError(f"{opening} ({difference.text}){cause}", f"{remedy}, {STATIC_WAY_OUT}")
-        return _Wrong(error, sizes)
-
-    def _culprits(self, comparison: Comparison, sizes: Sizes) -> list[str]:
-        """The one axis that is enough to make the graph wrong, or else all that differ from the example."""
-        moved = [symbol for symbol, size in sizes.items() if size != self._example[symbol]] or list(sizes)
-        for symbol in moved:
-            with suppress(CannotRun, Skipped):
-                if comparison.difference(self._trials.answer(self._example | {symbol: sizes[symbol]}, keep=False)):
-                    return [symbol]
-        return moved
 
     def _refuse_frozen(self, trace: Trace) -> None:
         for symbol, bounds in all_ranges(self._signature).items():
@@ -299,7 +230,7 @@ class Proof:
                     + STATIC_WAY_OUT,
                 )
                 odd = next(point for point in stored_points(self._signature) if point.label == "odd")
-                raise _Wrong(error, odd.sizes)
+                raise Wrong(error, odd.sizes)
 
 
 def _narrowing_notices(signature: Signature, had_weights: bool) -> list[str]:

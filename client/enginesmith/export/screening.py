@@ -12,6 +12,10 @@ from enginesmith.export.graph import all_nodes, node_stack
 from enginesmith_shared.errors import ExportError
 from enginesmith_shared.signature import InputSpec
 
+VALUE_SHAPE_REMEDY = (
+    "take that size from an axis of an input and free it with --dynamic-dim, "
+    "or pass it as a plain Python number, which builds statically for that value"
+)
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 # The operands whose values set the shape of the result
 _SHAPE_OPERANDS = {
@@ -40,12 +44,13 @@ def screen(model: ir.Model, names: AxisNames) -> None:
                 "take the noise as an input, or leave it out in eval mode",
             )
     for value, spec in zip(model.graph.inputs, names.signature.inputs, strict=True):
-        if spec.values is None and _could_hold_sizes(spec) and (user := _shape_user(value)):
+        could_hold_sizes = spec.dtype in ("int32", "int64") or is_scalar_like(spec)
+        if spec.values is None and could_hold_sizes and (user := _shape_user(value)):
+            free = ", ".join(names.flag(symbol) for symbol in names.signature.profiles[0])
             raise ExportError(
                 f"input {names.positions.index(spec.name)} ({spec.name}): its values set a shape ({user.op_type}), "
-                f"and a range covers only the sizes of axes{_place(user)}",
-                "take that size from an axis of an input and free it with --dynamic-dim, "
-                "or pass it as a plain Python number, which builds statically for that value",
+                f"and a range covers only the sizes of axes{f' ({free})' if free else ''}{_place(user)}",
+                VALUE_SHAPE_REMEDY,
             )
 
 
@@ -53,9 +58,8 @@ def _place(node: ir.Node) -> str:
     return blame.where(node_stack(node)) or f"\n  at node {node.name}"
 
 
-def _could_hold_sizes(spec: InputSpec) -> bool:
-    is_fixed = all(isinstance(axis, int) for axis in spec.shape)
-    return spec.dtype in ("int32", "int64") or (is_fixed and math.prod(spec.example_shape) <= _SCALAR_LIKE)
+def is_scalar_like(spec: InputSpec) -> bool:
+    return all(isinstance(axis, int) for axis in spec.shape) and math.prod(spec.example_shape) <= _SCALAR_LIKE
 
 
 def _shape_user(source: ir.Value) -> ir.Node | None:

@@ -78,6 +78,10 @@ class Source(ABC):
     def trace(self, inputs: Arrays, names: AxisNames) -> Trace:
         """Raises `ExportError`."""
 
+    def fork(self, one: Arrays, other: Arrays) -> Sequence[Line]:
+        """The last line that runs on two sets of inputs have in common, if they take different paths."""
+        return ()
+
     def model_id(self) -> str | None:
         """The identity that the stamp must carry, where it is not the exported file's own."""
         return None

@@ -1,13 +1,15 @@
-"""`len`, `int`, `float` and `math.sqrt` that keep a size symbolic, where Python's would make it a constant."""
+"""`len`, `int`, `math.sqrt` and their like, keeping a size symbolic where Python's own would make it a constant."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 
 Namespace = dict[str, Any]
@@ -18,8 +20,24 @@ def _len(value: Any) -> Any:
     return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
 
 
-def _sqrt(value: Any) -> Any:
-    return torch.sym_sqrt(value) if isinstance(value, _SYMBOLIC) else math.sqrt(value)  # type: ignore[attr-defined]
+def _root(size: Any) -> Any:
+    return torch.sym_float(size) ** 0.5
+
+
+def _as_tensor(name: str) -> Callable[[Any], torch.Tensor]:
+    return lambda size: getattr(torch, name)(torch.scalar_tensor(size, dtype=torch.float32))
+
+
+_FUNCTIONS = {"sqrt": _root, **{name: _as_tensor(name) for name in ("log", "log2", "log10", "exp")}}
+
+
+def _symbolic(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and isinstance(args[0], _SYMBOLIC):
+            return _FUNCTIONS[function.__name__](args[0])
+        return function(*args, **kwargs)
+
+    return call
 
 
 class _Conversion(type):
@@ -35,13 +53,21 @@ class _Conversion(type):
         return builtin(*args, **kwargs)
 
 
-class _Math:
-    sqrt = staticmethod(_sqrt)
+class _Maths:
+    """Stands for the module `math` or `numpy`."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(math, name)
+        member = getattr(self._module, name)
+        return _symbolic(member) if name in _FUNCTIONS else member
 
 
+_SHADOWS: dict[int, Any] = {
+    **{id(module): _Maths(module) for module in (math, np)},
+    **{id(getattr(math, name)): _symbolic(getattr(math, name)) for name in _FUNCTIONS},
+}
 _BUILTINS = {"len": _len, "int": _Conversion("int", (int,), {}), "float": _Conversion("float", (float,), {})}
 
 
@@ -51,7 +77,6 @@ def symbolic_python(namespaces: Sequence[Namespace]) -> Iterator[None]:
     with ExitStack() as stack:
         for namespace in namespaces:
             shadows: Namespace = {name: value for name, value in _BUILTINS.items() if name not in namespace}
-            shadows |= {name: _Math() for name, value in namespace.items() if value is math}
-            shadows |= {name: _sqrt for name, value in namespace.items() if value is math.sqrt}
+            shadows |= {name: _SHADOWS[id(value)] for name, value in namespace.items() if id(value) in _SHADOWS}
             stack.enter_context(mock.patch.dict(namespace, shadows))
         yield

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import inspect
 import sys
+import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -63,7 +66,8 @@ class TorchSource(Source):
     def run(self, inputs: Arrays) -> Arrays:
         tensors = [torch.from_numpy(np.array(array)) for array in inputs.values()]  # the model may edit them
         try:
-            with torch.no_grad(), self._hooks.eager():
+            with torch.no_grad(), self._hooks.eager(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # probes at the edges provoke them
                 result = self._module(*self._arguments.build(tensors))
                 outputs, self._left_out = flatten_outputs(result, self._hooks.unwrap)
         except EnginesmithError:
@@ -77,6 +81,14 @@ class TorchSource(Source):
     def trace(self, inputs: Arrays, names: AxisNames) -> Trace:
         return trace_model(FlatModel(self._module, self._arguments, self._hooks), inputs, names)
 
+    def fork(self, one: Arrays, other: Arrays) -> Sequence[blame.Line]:
+        with suppress(CannotRun):
+            paths = [blame.steps_run(partial(self.run, inputs)) for inputs in (one, other)]
+            for number, (step, other_step) in enumerate(zip(*paths, strict=False)):
+                if step != other_step:
+                    return [line for line, _ in paths[0][number - 1 : number]]
+        return ()
+
     def _refuse_constant(self, dim: DynamicDim) -> None:
         for index, name in enumerate(self.positions):
             if dim.input in (index, name) and name in self._arguments.constants:
@@ -88,9 +100,7 @@ class TorchSource(Source):
     def _study_example(self) -> None:
         example = self.frames[0].inputs
         try:
-            first = self.run(example)
-            with _RandomCalls() as random_calls:
-                second = self.run(example)
+            first, second = self.run(example), self.run(example)
         except CannotRun as error:
             raise InputError(
                 f"the model fails on its example: {error}",
@@ -101,6 +111,8 @@ class TorchSource(Source):
             raise ExportError("forward() returns no tensor", "return a tensor, or a tuple, dict or dataclass of them")
         for score in score_outputs(first, second, TOLERANCES["fp32"]):
             if not score.passed:
+                with _RandomCalls() as random_calls, suppress(CannotRun):
+                    self.run(example)
                 raise ExportError(
                     f"the model is random, or keeps state between calls: in eval mode, two runs on the example "
                     f"differ in output {score.name} ({score.problem}){blame.where(random_calls.stack)}",

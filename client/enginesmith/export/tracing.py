@@ -6,6 +6,7 @@ import inspect
 import io
 import logging
 import math
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
@@ -17,8 +18,8 @@ import sympy
 import torch
 from torch.fx.experimental import _config as shape_config
 
-from enginesmith.export import blame, graph
-from enginesmith.export.axes import STATIC_WAY_OUT, AxisNames, Sizes, all_ranges
+from enginesmith.export import blame, export_errors, graph
+from enginesmith.export.axes import AxisNames, Sizes, all_ranges
 from enginesmith.export.extension import Extension
 from enginesmith.export.guards import Guard, evaluate
 from enginesmith.export.layers import exportable_layers
@@ -67,7 +68,8 @@ class FlatModel(torch.nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         self.recording.begin(tensors)
-        result = self.model(*self.arguments.build([tensor.clone() for tensor in tensors]))  # it may edit them
+        with exportable_layers():
+            result = self.model(*self.arguments.build([tensor.clone() for tensor in tensors]))  # it may edit them
         outputs, _ = flatten_outputs(result, self.extension.unwrap)
         self.recording.output_names = list(outputs)
         return tuple(outputs.values())
@@ -154,7 +156,7 @@ class TorchTrace(Trace):
             with _quietly():
                 converted = torch.onnx.export(self._program, dynamo=True, opset_version=OPSET, verbose=False)
         except Exception as error:
-            raise self._conversion_error(error) from error
+            raise export_errors.conversion_error(error, self._program, self._names) from error
         assert converted is not None
         model = converted.model
         theirs = {str(key): ours.name for key, ours in self._recording.symbols.items()}
@@ -173,32 +175,23 @@ class TorchTrace(Trace):
         ours = {volume: volume.xreplace(known) for volume in set(volumes) if volume.free_symbols <= known.keys()}
         return [ours[volume] for volume in volumes if volume in ours and ours[volume].free_symbols]
 
-    def _conversion_error(self, error: BaseException) -> ExportError:
-        texts = [str(error)]
-        while error.__cause__:
-            error = error.__cause__
-            texts.append(str(error))
-        text = "\n".join(texts)
-        named = (node for node in self._program.graph.nodes if f"%{node.name} " in text and node.op == "call_function")
-        stack = next((blame.text_stack(node.meta.get("stack_trace", "")) for node in named), blame.text_stack(text))
-        return _refusal(
-            f"the model cannot be converted to ONNX: {blame.reason(error)}{blame.where(stack)}",
-            "write that step with operators that ONNX has",
-            self._names,
-        )
-
 
 def trace_model(model: FlatModel, inputs: Arrays, names: AxisNames) -> TorchTrace:
     """Trace, and trace again while more code turns out to need `len`, `int` or `float` to keep sizes symbolic."""
-    trace = _trace_once(model, inputs, names, [])
     patched: dict[int, Namespace] = {}
-    while fresh := {id(each): each for each in model.recording.log.freezers if id(each) not in patched}:
-        patched |= fresh
+    outcome: TorchTrace | ExportError | None = None
+    while True:
         try:
-            trace = _trace_once(model, inputs, names, list(patched.values()))
-        except ExportError:  # the code needs a real number; the last trace shows where
+            outcome = _trace_once(model, inputs, names, list(patched.values()))
+        except ExportError as error:  # if an earlier trace succeeded, it shows where a real number is needed
+            outcome = outcome if isinstance(outcome, TorchTrace) else error
+        wanting = {id(each): each for each in model.recording.log.freezers}
+        if wanting.keys() <= patched.keys():
             break
-    return trace
+        patched |= wanting
+    if isinstance(outcome, ExportError):
+        raise outcome
+    return outcome
 
 
 def _trace_once(model: FlatModel, inputs: Arrays, names: AxisNames, patched: list[Namespace]) -> TorchTrace:
@@ -213,36 +206,15 @@ def _trace_once(model: FlatModel, inputs: Arrays, names: AxisNames, patched: lis
     # Without backed_size_oblivious, PyTorch assumes that no size is 0 or 1, and a branch on those leaves no guard.
     settings = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
     try:
-        with _quietly(), settings, torch.no_grad(), exportable_layers(), model.extension.exporting():  # noqa: SIM117
-            with symbolic_python(patched):
-                program = torch.export.export(model, tensors, dynamic_shapes=dynamic_shapes, strict=False)
+        with _quietly(), settings, torch.no_grad(), model.extension.exporting(), symbolic_python(patched):
+            program = torch.export.export(model, tensors, dynamic_shapes=dynamic_shapes, strict=False)
     except EnginesmithError:
         raise
     except Exception as error:
-        raise _trace_error(error, names) from error
+        calls = (frame for frame, _ in traceback.walk_tb(error.__traceback__) if blame.line_of(frame).is_model_code)
+        model.recording.log.freezers += [frame.f_globals for frame in calls if isinstance(error, TypeError)][-1:]
+        raise export_errors.trace_error(error, names) from error
     return TorchTrace(model, program, signature.sizes_of({name: each.shape for name, each in inputs.items()}), names)
-
-
-def _trace_error(error: Exception, names: AxisNames) -> ExportError:
-    where = blame.where(blame.error_stack(error))
-    if type(error).__name__ in ("GuardOnDataDependentSymNode", "DataDependentOutputException"):
-        axes = names.label(names.signature.profiles[0])
-        return ExportError(
-            f"the model decides in Python on a tensor's values, or on a size that follows from them, "
-            f"and a graph keeps only one outcome{f' (free: {axes})' if axes else ''}{where}",
-            "use torch.where or torch.cond, keep values in tensors, or move that step out of the model",
-        )
-    return _refusal(
-        f"PyTorch cannot trace the model: {blame.reason(error)}{where}",
-        "write that step with tensor operations only, without NumPy or Python numbers",
-        names,
-    )
-
-
-def _refusal(message: str, hint: str, names: AxisNames) -> ExportError:
-    if axes := names.label(names.signature.profiles[0]):
-        return ExportError(f"with {axes} free, {message}", f"{hint}, {STATIC_WAY_OUT}")
-    return ExportError(message, hint)
 
 
 @contextmanager
