@@ -5,7 +5,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export AWS_EC2_METADATA_DISABLED := true
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install tools lint test test-models demo bench
+.PHONY: install tools lint test test-models test-installs demo bench
 
 install: .venv/installed
 
@@ -30,6 +30,9 @@ test: lint tools
 
 test-models: tools
 	$(BIN)/pytest -m models
+
+test-installs: install
+	$(BIN)/pytest -m installs
 
 DEMO := build/demo
 DEMO_COMPILE := $(BIN)/enginesmith compile --onnx $(DEMO)/model.onnx --npz $(DEMO)/model.npz
