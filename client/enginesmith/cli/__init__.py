@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import importlib
-import os
 import sys
 from typing import Annotated, Any
 
@@ -97,13 +98,14 @@ def main(argv: list[str] | None = None) -> None:
     from enginesmith import terminal
     from enginesmith_shared.errors import EnginesmithError
 
+    if argv is None:  # the process is ours, and most of what it allocates is imports that never become garbage
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     try:
         app(args=argv, prog_name="enginesmith")
     except EnginesmithError as error:
         terminal.status(f"error: {error}")
         sys.exit(error.exit_code)
     except OSError as error:
-        if os.environ.get("ENGINESMITH_DEBUG"):
-            raise
         terminal.status(f"error: {error}\nhint: check the path, its permissions and the free space on its disk")
         sys.exit(2)
