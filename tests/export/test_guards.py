@@ -1,0 +1,70 @@
+"""The search for sizes that break a guard, and the inputs made for them."""
+
+import numpy as np
+import pytest
+import sympy
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils._sympy.functions import FloorDiv, IntTrueDiv, Max, ModularIndexing, PythonMod, TruncToInt
+
+from enginesmith.export import probes
+from enginesmith.export.guards import Guard, evaluate, witnesses
+from enginesmith_shared.samples import Sample
+from enginesmith_shared.signature import InputSpec, Range, Signature, Step
+
+N, M = sympy.symbols("N M", integer=True)
+
+
+def signature(high, dtype="float32", **steps):
+    spec = InputSpec(name="x", dtype=dtype, shape=("N", "M"), example_shape=(4, 6))
+    bounds = Range(min=0, max=high)
+    return Signature(inputs=(spec,), outputs=(), profiles=({"N": bounds, "M": bounds},), steps=steps)
+
+
+def found(condition, high, **steps):
+    return witnesses(Guard(condition, (), is_branch=True), [], signature(high, **steps), {"N": 4, "M": 6})
+
+
+@given(st.integers(0, 5000), st.integers(1, 5000))
+def test_arrays_evaluate_as_sympy_does(n, m):
+    for expression in (FloorDiv(N - 7, M), PythonMod(-N, M), Max(3, N - M), TruncToInt(IntTrueDiv(N, M))):
+        assert evaluate(expression, {"N": n, "M": m}) == int(expression.subs({N: n, M: m}))
+
+
+def test_an_unknown_function_is_left_to_sympy():
+    assert evaluate(ModularIndexing(N, 2, 3), {"N": np.arange(8)}).tolist() == [0, 0, 1, 1, 2, 2, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("condition", "high"),
+    [
+        (sympy.Ne(N, 1), 100),
+        (sympy.Ne(N, 1_234_567_891), 2**31 - 1),
+        (sympy.Ne(PythonMod(N, 997), 5), 100_000),
+        (sympy.Or(N <= 100, N >= 104), 100_000),
+        (sympy.Ne(N * M, 1009 * 1013), 2000),
+        (sympy.Ne(N, 3 * M + 7), 50_000),
+    ],
+)
+def test_a_narrow_band_is_found(condition, high):
+    sizes = found(condition, high)
+    assert sizes
+    assert not any(condition.subs({N: each["N"], M: each["M"]}) for each in sizes)
+
+
+def test_sizes_outside_the_range_or_between_steps_are_no_witnesses():
+    assert found(N <= 100, 100) == []
+    assert found(sympy.Ne(N, 13), 100, N=Step(step=4)) == []
+
+
+@given(st.integers(0, 30), st.integers(0, 30))
+def test_probes_keep_to_the_frames_values(n, m):
+    rng = np.random.default_rng(0)
+    ids, scores = rng.integers(100, 200, (4, 6)), rng.random((4, 6), np.float32)
+    sizes = {"N": n, "M": m}
+    new_ids = probes.derive([Sample("example", {"x": ids})], signature(30, "int64"), sizes)["x"]
+    new_scores = probes.derive([Sample("example", {"x": scores})], signature(30), sizes)["x"]
+    assert new_ids.shape == new_scores.shape == (n, m)
+    assert np.isin(new_ids, ids).all()
+    assert ((new_scores >= scores.min()) & (new_scores <= scores.max())).all()
+    assert len(np.unique(new_scores)) >= 0.9 * new_scores.size
