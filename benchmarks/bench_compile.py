@@ -24,7 +24,11 @@ ROUNDS = 5
 
 
 def run(*command: object) -> float:
-    return seconds(lambda: subprocess.run(list(map(str, command)), check=True, capture_output=True))
+    def call() -> None:
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    return seconds(call)
 
 
 def prepare_resnet(folder: Path) -> tuple[Path, Path]:

@@ -9,6 +9,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import httpx
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -18,7 +19,7 @@ from enginesmith import Client, Engine
 from tests.support.fleet import ENGINESMITH, Fleet, assert_right_bundle, compile_arguments, scripted_model, submit
 from tests.support.models import parse_model
 from tests.support.proxy import Proxy
-from tests.support.servers import free_port
+from tests.support.servers import accepts_connections, free_port, wait_until
 
 MEGABYTE = 1 << 20
 
@@ -115,6 +116,7 @@ def test_bad_input_is_refused_before_anything_is_uploaded(cli, fleet, tmp_path):
         (["--output", model.onnx / "m.tgz"], 2, "cannot write"),
         (["--name", "x" * 5000], 2, "name:"),
         (["--server", "ftp://somewhere"], 2, "is not the address"),
+        (["--server", "a..b:80"], 2, "is not the address"),
         (["--onnx", tmp_path / "unknown.onnx"], 1, "Relu_1"),
         (["--arch-spec", "h100"], 1, "sm_90"),
     ]
@@ -213,10 +215,20 @@ def test_a_cut_download_carries_on_in_this_call_or_the_next(cli, fleet, tmp_path
         output.unlink()
 
 
-def test_an_address_that_is_not_a_gateway_exits_4(cli, fleet, monkeypatch):
+def test_an_address_that_is_not_a_gateway_exits_4(cli, minio, monkeypatch):
     monkeypatch.setenv("ENGINESMITH_RETRY_SECONDS", "0.5")
     nobody = cli("targets", "--server", f"http://127.0.0.1:{free_port()}")
     assert nobody.returncode == 4 and "cannot reach the service" in nobody.stderr
+    stranger = cli("targets", "--server", minio.environment["AWS_ENDPOINT_URL"])
+    assert stranger.returncode == 4 and "does not answer as an Enginesmith service" in stranger.stderr
+
+
+def test_serve_takes_a_job_as_soon_as_it_answers_at_all(tmp_path):
+    with Fleet(tmp_path) as fleet:
+        port = int(fleet.gateway(wait=False).url.rpartition(":")[2])
+        wait_until(lambda: accepts_connections(port), "the port to open")
+        httpx.get(f"{fleet.url}/healthz", timeout=90, trust_env=False).raise_for_status()
+        assert "cpu" in [each.target for each in fleet.client().targets() if each.workers]
 
 
 def test_a_port_in_use_is_bad_input(fleet):

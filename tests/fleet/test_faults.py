@@ -6,12 +6,13 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
+import redis
 
 from enginesmith import BuildError, Client, ServiceError
 from enginesmith_shared.files import sha256_file
-from tests.support.fleet import Fleet, assert_built_once, assert_right_bundle, is_alive, scripted_model, submit
+from tests.support.fleet import assert_built_once, assert_right_bundle, is_alive, scripted_model, submit
 from tests.support.proxy import Proxy
-from tests.support.servers import Redis, wait_until
+from tests.support.servers import wait_until
 
 LEASE_SECONDS = 4
 MEGABYTE = 1 << 20
@@ -35,6 +36,11 @@ def fleet(two_workers):
 def holder(fleet, job):
     name = fleet.client().job(job.id).worker
     return next(worker for worker in fleet.workers if worker.name == name)
+
+
+def assert_workers_hear_the_bell(fleet):
+    with redis.Redis.from_url(fleet.redis.url) as broker:
+        wait_until(lambda: broker.info("clients")["blocked_clients"] == 2, "both workers to listen on Redis again")
 
 
 def damage(file):
@@ -136,7 +142,7 @@ def test_jobs_survive_redis_coming_back_empty(fleet, tmp_path):
     for model in models:
         model.release()
     assert [assert_built_once(client, *each).attempts for each in zip(jobs, models, strict=True)] == [1] * 4
-    assert all(worker.running for worker in fleet.workers)
+    assert_workers_hear_the_bell(fleet)
 
 
 def test_jobs_are_built_while_redis_is_frozen(fleet, tmp_path):
@@ -146,6 +152,7 @@ def test_jobs_are_built_while_redis_is_frozen(fleet, tmp_path):
         assert assert_built_once(client, submit(client, model), model).attempts == 1
     finally:
         fleet.redis.process.send_signal(signal.SIGCONT)
+    assert_workers_hear_the_bell(fleet)
 
 
 def test_a_paused_worker_that_returns_after_its_lease_publishes_nothing(fleet, tmp_path):
@@ -212,13 +219,9 @@ def test_a_full_disk_on_the_workers_is_a_clear_error_and_passes(fleet, tmp_path)
     assert_built_once(client, submit(client, model), model)
 
 
-def test_a_full_disk_on_the_gateway_is_a_clear_error_and_passes(tmp_path):
-    model = scripted_model(tmp_path / "model", padding=10 * MEGABYTE)
-    with Redis() as redis, Fleet(tmp_path, broker_url=redis.url) as fleet:
-        gateway = fleet.gateway()
-        fleet.worker()
-        client = fleet.client()
-        with full_disk(gateway.process.pid), pytest.raises(ServiceError) as raised:
-            submit(client, model)
-        assert raised.value.code == "storage_full"
-        assert_built_once(client, submit(client, model), model)
+def test_a_full_disk_on_the_gateway_is_a_clear_error_and_passes(fleet, tmp_path):
+    client, model = fleet.client(), scripted_model(tmp_path, padding=10 * MEGABYTE)
+    with full_disk(fleet.gateways[0].process.pid), pytest.raises(ServiceError) as raised:
+        submit(client, model)
+    assert raised.value.code == "storage_full"
+    assert_built_once(client, submit(client, model), model)

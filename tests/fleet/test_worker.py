@@ -89,7 +89,7 @@ def test_workers_on_one_gpu_take_turns_and_share_timing_caches(fleet, tmp_path):
         (announced,) = (each for each in client.workers() if each.name == worker.name)
         assert [each.target for each in announced.targets] == ["sm_87", "sm_87-trt10", "sm_87-trt10.3"]
     models = [scripted_model(tmp_path / str(number), sleep=0.5) for number in range(3)]
-    jobs = [submit(client, model, arch_spec="orin") for model in models]
+    jobs = [client.compile(model.onnx, arch_spec="orin", wait=False) for model in models]
     first, second, third = (client.wait(job.id) for job in jobs)
     assert first.finished_at <= second.started_at and second.finished_at <= third.started_at
     assert [model.starts()[0]["timing_cache"] for model in models] == [None, "timed;", "timed;timed;"]

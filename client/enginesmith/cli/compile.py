@@ -7,6 +7,7 @@ import typer
 
 from enginesmith import terminal
 from enginesmith.cli._service import Server, connect, print_json, wait_command
+from enginesmith.service.digests import hashing_ahead
 
 
 def command(
@@ -48,7 +49,7 @@ def command(
     """
     if wait and output is None:
         raise typer.BadParameter("it is needed, unless --no-wait is given.", param_hint="'--output'")
-    with connect(server, output=output, print_failed=as_json) as client:
+    with hashing_ahead(onnx, npz), connect(server, output=output, print_failed=as_json) as client:
         job = client.compile(
             onnx,
             npz,

@@ -23,6 +23,8 @@ def serve(host: str, port: int) -> None:
     try:
         service.start(worker=own_worker)
         log.info("serving at %s", service.address)
+        if service.needs_tokens():
+            log.warning("no token exists, so other machines are refused; make one with enginesmith token create")
         while not stopping.is_set() and not service.wait(0.1):
             pass
     finally:

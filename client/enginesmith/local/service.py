@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import ipaddress
 import socket
 import threading
 from collections.abc import Callable
@@ -12,11 +14,15 @@ from enginesmith.local.workers import new_worker
 from enginesmith_shared.doorbell import MEMORY_BROKER
 from enginesmith_shared.errors import InputError, ServiceError
 from enginesmith_shared.extras import require
+from enginesmith_shared.worker_api import PREFIX
 
 if TYPE_CHECKING:
+    from starlette.types import ASGIApp, Receive, Scope, Send
+
     from enginesmith_server.serving import Server
     from enginesmith_worker.worker import Worker
 
+_BROKER = f"{MEMORY_BROKER}localhost"  # Kombu warns of a broker with no host
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -29,6 +35,7 @@ class LocalService:
         host, port = self._socket.getsockname()[:2]
         host = _ANY_ADDRESS.get(host, host)
         self.address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self._open = threading.Event()
         self.gateway: Server | None = None
         self.worker: Worker | None = None
         self._gateway_ended: Future[None] = Future()
@@ -36,13 +43,23 @@ class LocalService:
 
     def start(self, *, worker: bool) -> None:
         """Returns when jobs can be submitted. The worker is made first, so that its builders load meanwhile."""
-        own = new_worker(self.address, MEMORY_BROKER, token=self._token) if worker else None
+        # The gateway's blobs are on this disk already, so the worker keeps no second copy.
+        own = (
+            new_worker(self.address, _BROKER, token=self._token, cache_bytes=0) if worker and not self.worker else None
+        )
         if self.gateway is None:
             self._start_gateway(own_broker=worker or self._embedded)
         if own:
             ready = threading.Event()
-            self.worker = own
             self._worker_ended = _in_thread("worker", lambda: own.run(ready.set), ready)
+            self.worker = own
+        self._open.set()
+
+    def needs_tokens(self) -> bool:
+        """Whether it listens for other machines, and yet would refuse them all."""
+        assert self.gateway
+        is_local = ipaddress.ip_address(self._socket.getsockname()[0]).is_loopback
+        return not is_local and not self.gateway.app.state.gateway.tokens.required()
 
     def wait(self, seconds: float) -> bool:
         """Whether the gateway or the worker has ended. Raises what ended it."""
@@ -53,10 +70,13 @@ class LocalService:
 
     def stop_worker(self, *, abort: bool = False) -> None:
         if self.worker:
-            self.worker.abort() if abort else self.worker.drain()
+            if abort:
+                self.worker.abort()
+            self.worker.drain()
             wait([self._worker_ended])
 
     def stop_gateway(self) -> None:
+        self._open.set()
         if self.gateway:
             self.gateway.should_exit = True
             wait([self._gateway_ended])
@@ -65,10 +85,23 @@ class LocalService:
         server_type = require("enginesmith_server.serving", "server").Server
         from enginesmith_server.settings import Settings
 
-        broker_url = MEMORY_BROKER if own_broker else None
+        broker_url = _BROKER if own_broker else None
         server = server_type(Settings.from_env(own_token=self._token, embedded=self._embedded, broker_url=broker_url))
+        if own_broker:
+            server.config.app = _held_until(self._open, server.app)
         self._gateway_ended = _in_thread("gateway", lambda: server.run(sockets=[self._socket]), server.ready)
         self.gateway = server
+
+
+def _held_until(opening: threading.Event, app: ASGIApp) -> ASGIApp:
+    """Callers wait for the gateway's own worker, or the first job after a health check would find no worker."""
+
+    async def gate(scope: Scope, receive: Receive, send: Send) -> None:
+        while not opening.is_set() and scope["type"] == "http" and not scope["path"].startswith(PREFIX):
+            await asyncio.sleep(0.02)
+        await app(scope, receive, send)
+
+    return gate
 
 
 def _in_thread(name: str, run: Callable[[], None], ready: threading.Event) -> Future[None]:

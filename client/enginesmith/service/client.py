@@ -18,7 +18,7 @@ from enginesmith_shared.api import Job, JobPage, JobState, LogPage, TargetInfo, 
 from enginesmith_shared.errors import BuildError, EnginesmithError, InputError
 from enginesmith_shared.files import StrPath, existing_file
 from enginesmith_shared.targets import parse_precision, parse_target
-from enginesmith_shared.transport.connection import ANSWER_SECONDS, Connection
+from enginesmith_shared.transport.connection import ANSWER_SECONDS, FIRST_CONTACT_SECONDS, Connection
 
 if TYPE_CHECKING:
     from enginesmith.local.embedded import EmbeddedService
@@ -188,8 +188,13 @@ class Client:
                 self._embedded = self._embedded or EmbeddedService()
                 server, token = self._embedded.address(worker=worker), self._embedded.token
             if self._connection is None:
-                patience = environment.seconds("RETRY_SECONDS", 120 if self.server else 5)
-                self._connection = Connection(server, token, patience=patience, on_retry=self._progress.notice)
+                self._connection = Connection(
+                    server,
+                    token,
+                    patience=environment.seconds("RETRY_SECONDS", 120 if self.server else 5),
+                    first_patience=environment.seconds("RETRY_SECONDS", FIRST_CONTACT_SECONDS),
+                    on_retry=self._progress.notice,
+                )
             return self._connection
 
     def _submit(self, submission: Submission) -> Job:

@@ -106,4 +106,4 @@ def _activity(job: Job) -> str:
     if job.state is JobState.RUNNING:
         attempt = f", attempt {job.attempts}" if job.attempts > 1 else ""
         return f"building on {job.worker}{attempt}" + (f": {job.stage}" if job.stage else "")
-    return job.state.value + (", from the cache" if job.cached else "")
+    return f"{job.state.value}{', from the cache' if job.cached else ''}"

@@ -8,8 +8,9 @@ from enginesmith_shared.errors import BuildError, EnginesmithError, InputError
 
 def as_exception(error: JobError, otherwise: type[EnginesmithError]) -> EnginesmithError:
     """Bad input keeps its class, and so its exit code, wherever it was noticed."""
-    kinds = {kind.code: kind for kind in (InputError, *InputError.__subclasses__())}
-    return kinds.get(error.code, otherwise)(error.message, error.hint, code=error.code)
+    bad_input: list[type[EnginesmithError]] = [InputError, *InputError.__subclasses__()]
+    kind = next((each for each in bad_input if each.code == error.code), otherwise)
+    return kind(error.message, error.hint, code=error.code)
 
 
 def require_success(job: Job) -> None:

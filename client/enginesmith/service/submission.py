@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
+from enginesmith.service.digests import digest
 from enginesmith.service.progress import Progress
 from enginesmith_shared.api import Job, JobRequest
 from enginesmith_shared.errors import BuildError, InputError, ServiceError
@@ -29,8 +30,8 @@ class Submission:
     """
 
     def __init__(self, onnx: Path, npz: Path | None, **options: Any) -> None:
-        self._onnx = Blob.of(onnx)
-        self._npz = Blob.of(npz) if npz else None
+        self._onnx = _blob(onnx)
+        self._npz = _blob(npz) if npz else None
         try:
             self._request = JobRequest(onnx=self._onnx.sha256, npz=self._npz.sha256 if self._npz else None, **options)
         except ValidationError as error:
@@ -105,4 +106,8 @@ class Submission:
 
     @cached_property
     def _weights(self) -> dict[str, Blob]:
-        return {location: Blob.of(path) for location, path in self._outline.external.items()}
+        return {location: _blob(path) for location, path in self._outline.external.items()}
+
+
+def _blob(path: Path) -> Blob:
+    return Blob(path, digest(path), path.stat().st_size)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -113,12 +114,29 @@ class _Download:
                 self._file.truncate()
                 self.digest = hashlib.sha256()
             try:
-                for chunk in response.iter_raw():
-                    self._file.write(chunk)
-                    self.digest.update(chunk)
-                    self._on_bytes(self._file.tell())
+                self._receive(response)
             except httpx.TransportError as error:
                 raise Interrupted(f"the download was cut ({error})", progressed=self._file.tell() > start) from error
+
+    def _receive(self, response: httpx.Response) -> None:
+        """Storing bytes takes as long as receiving them, so a second thread stores one batch as the next arrives."""
+        batch = bytearray()
+        with ThreadPoolExecutor(1, "download") as storer:
+            storing = storer.submit(self._store, bytearray())
+            try:
+                for chunk in response.iter_raw():
+                    batch += chunk
+                    if len(batch) >= CHUNK_BYTES:
+                        self._on_bytes(storing.result())
+                        storing, batch = storer.submit(self._store, batch), bytearray()
+            finally:
+                storing.result()
+                self._on_bytes(self._store(batch))
+
+    def _store(self, batch: bytearray) -> int:
+        self._file.write(batch)
+        self.digest.update(batch)
+        return self._file.tell()
 
     def _open(self, start: int) -> httpx.Response:
         headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import random
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -22,11 +23,11 @@ from enginesmith_shared.records import Record
 T = TypeVar("T")
 log = logging.getLogger("enginesmith.transport")
 
-FIRST_CONTACT_SECONDS = 6.0
-"""How long an address that has never answered is tried. It is more often mistyped than restarting."""
+FIRST_CONTACT_SECONDS = 10.0
 ANSWER_SECONDS = 30.0
+_FIRST_ANSWER_SECONDS = 15.0
 _CONNECT_SECONDS = 5.0
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_LOOPBACK = re.compile(r"localhost|127(\.[0-9]+){3}|::1")
 _PASSING_STATUSES = (408, 500, 502, 503, 504)
 _BUILD_REFUSALS = ("no_worker", "memory_exceeded")
 _ADDRESS_HINT = "check --server or ENGINESMITH_SERVER, and that enginesmith serve is running there"
@@ -41,16 +42,25 @@ class Interrupted(Exception):
 
 
 class Connection:
-    """Thread-safe. Every request to the gateway is safe to repeat, so each is, for up to `patience` seconds."""
+    """Thread-safe. Every request to the gateway is safe to repeat, so each is, for up to `patience` seconds.
+
+    An address that has never answered is more often mistyped than restarting, and gets only `first_patience`.
+    """
 
     def __init__(
-        self, server: str, token: str | None, *, patience: float, on_retry: Callable[[str], None] = log.warning
+        self,
+        server: str,
+        token: str | None,
+        *,
+        patience: float,
+        first_patience: float = FIRST_CONTACT_SECONDS,
+        on_retry: Callable[[str], None] = log.warning,
     ) -> None:
         self.url = parse_server(server)
         self.address = str(self.url.copy_with(userinfo=b"")).rstrip("/")
         self._headers = {"User-Agent": f"enginesmith/{__version__}"} | _authorization(token)
         self.longest_pause = 2.0
-        self._patience = patience
+        self._patience, self._first_patience = patience, first_patience
         self._on_retry = on_retry
         self._answered = False
         self._lock = threading.Lock()
@@ -93,6 +103,7 @@ class Connection:
     ) -> httpx.Response:
         """One attempt at any address, without the token. A status that is not 2xx or in `allow` raises."""
         pool = self._pool(url)
+        seconds = seconds if self._answered else min(seconds, _FIRST_ANSWER_SECONDS)
         timeout = httpx.Timeout(seconds, connect=_CONNECT_SECONDS)
         response = pool.send(pool.build_request(method, url, timeout=timeout, **options), stream=stream)
         if response.is_success or response.status_code in allow:
@@ -114,12 +125,12 @@ class Connection:
                 if self._answered and not failures:
                     since = time.monotonic()
                 reason = f"cannot reach the service at {self.address}: {str(error) or type(error).__name__}"
-                patience = self._patience if self._answered else min(self._patience, FIRST_CONTACT_SECONDS)
+                patience = self._patience if self._answered else self._first_patience
                 pause = min(0.1 * 2 ** min(failures, 10), self.longest_pause) * random.uniform(0.7, 1.0)
                 if time.monotonic() + pause > since + patience or stop.wait(pause):
                     raise ServiceError(reason, _ADDRESS_HINT) from error
                 failures += 1
-                if failures == 3 and self._answered:
+                if failures == 4:
                     self._on_retry(f"{reason}; trying again for up to {patience:.0f} s")
 
     def parse(self, kind: type[T], response: httpx.Response) -> T:
@@ -131,7 +142,7 @@ class Connection:
 
     def _pool(self, url: httpx.URL) -> httpx.Client:
         """Certificates are slow to load, so plain HTTP goes without, and a proxy is never asked for loopback."""
-        secure, remote = key = (url.scheme == "https", url.host not in _LOOPBACK)
+        secure, remote = key = (url.scheme == "https", not _LOOPBACK.fullmatch(url.host))
         with self._lock:
             if key not in self._pools:
                 limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
@@ -171,6 +182,7 @@ def parse_server(text: str) -> httpx.URL:
     address = text.strip().rstrip("/").removesuffix("/v1")
     with suppress(httpx.InvalidURL, ValueError):
         url = httpx.URL(address if "://" in address else f"http://{address}")
+        url.host.encode("idna")  # refuses an empty or overlong label, as resolving the name would
         if url.scheme in ("http", "https") and url.host and not url.query and (url.port or 0) < 65536:
             return url
     raise InputError(f"{text!r} is not the address of a service", "write it as http://HOST:PORT")

@@ -23,6 +23,7 @@ from enginesmith_worker.isolation.messages import Event, Order
 from enginesmith_worker.settings import WorkerSettings
 
 _WATCH_SECONDS = 0.1
+_LIMITS_SECONDS = 0.25
 _LAST_LINES = 20
 _LINE_BYTES = 1000
 
@@ -45,6 +46,8 @@ class Supervisor:
         on_stage: Callable[[str], None] = lambda stage: None,
     ) -> Event:
         """The child's last word: `report`, `targets` or `error`. Setting `stop` kills it."""
+        if stop.is_set():
+            return Event(error=JobError(code="cancelled", message="the build was stopped before it began"))
         if self._forker.process.poll() is not None:
             self._forker.close()
             self._forker = _Forker(self._settings)
@@ -63,12 +66,13 @@ class Supervisor:
                 status = heard.exit_status
             elif heard:
                 outcome = outcome or heard
-            if time.monotonic() - checked >= _WATCH_SECONDS:
+            breach = None
+            if pid and order.build and time.monotonic() - checked >= _LIMITS_SECONDS:
                 checked = time.monotonic()
-                breach = self._breach(pid, checked - started) if pid and order.build else None
-                if breach or stop.is_set():
-                    outcome = outcome or breach
-                    _kill_group(pid or self._forker.process.pid)
+                breach = self._breach(pid, checked - started)
+            if breach or stop.is_set():
+                outcome = outcome or breach
+                _kill_group(pid or self._forker.process.pid)
         if pid and self._forker.process.poll() is not None:
             _kill_group(pid)
         return outcome or Event(error=_crash(status, list(last_lines)), retry=True)
