@@ -24,7 +24,7 @@ def generate_sweep(seed: int) -> Floats:
         for x in range(4, 70, 11):
             near, far = sorted(side * (rng.uniform(8, 16) + np.array([0, 8])))
             boxes.append(((x, near, -9), (x + rng.uniform(6, 11), far, rng.uniform(1, 6))))
-    for x, y in rng.uniform((7, -7), (55, 7), (10, 2)):
+    for x, y in rng.uniform((12, -7), (60, 7), (10, 2)):
         boxes.append(((x, y, -9), (x + 4.2, y + 1.8, rng.uniform(-0.3, 0.2))))
     with np.errstate(divide="ignore"):
         crossings = np.array(boxes)[:, :, None] / beams

@@ -14,10 +14,10 @@ from enginesmith_shared.sparse.geometry import Grid, Window, strides_of
 from enginesmith_shared.sparse.tensors import Tensor
 
 DEFAULT_HEADROOM = 1.25
-MARGIN, SPARE_ROWS = 1.2, 32
+MARGIN, SPARE_ROWS = 1.25, 32
 """What a dynamic build adds to the counts that it was calibrated on."""
 _SCALE = 1024
-_THINNING = 3
+_NEGLIGIBLE = 1.03
 
 Chain = tuple[tuple[Window, Grid], ...]
 """The strided layers that lead from a list of voxels to a later one, each with its output grid."""
@@ -68,14 +68,14 @@ class Calibration:
 
     def concave(self, chain: Chain) -> Capacity:
         """A strided layer grows a thin frame far more than a full one, so no single ratio holds for both."""
-        counts = zip(map(len, self._frames), map(len, self._after(chain)), strict=True)
+        hull = _upper_hull([(0, 0), *zip(map(len, self._frames), map(len, self._after(chain)), strict=True)])
         lines = []
-        for (left, low), (right, high) in itertools.pairwise(_upper_hull([(0, 0), *counts])):
+        for (left, low), (right, high) in itertools.pairwise(hull):
             slope = max(0.0, (high - low) / (right - left))
             lines.append((math.ceil(MARGIN * slope * _SCALE), math.ceil(MARGIN * (low - slope * left)) + SPARE_ROWS))
             if not slope:
                 break
-        return Capacity((*lines, *worst_case(chain).lines))
+        return Capacity((*_fewest(lines, [voxels for voxels, _ in hull]), *worst_case(chain).lines))
 
     def _after(self, chain: Chain) -> list[Array]:
         if chain not in self._reached:
@@ -103,8 +103,18 @@ def _thinned(coords: Array) -> Iterator[Array]:
     coords = np.random.default_rng(len(coords)).permutation(coords)
     yield coords
     while len(coords) > SPARE_ROWS:
-        coords = coords[: len(coords) // _THINNING]
+        coords = coords[: len(coords) // 2]
         yield coords
+
+
+def _fewest(lines: Sequence[Point], sizes: Sequence[int]) -> list[Point]:
+    """Each line costs nodes in the graph, and leaving one out can only raise the bound."""
+    full, kept = Capacity(tuple(lines)), list(lines)
+    for line in lines[:-1]:
+        others = [other for other in kept if other is not line]
+        if all(Capacity(tuple(others)).at(size) <= _NEGLIGIBLE * full.at(size) + SPARE_ROWS for size in sizes):
+            kept = others
+    return kept
 
 
 def _upper_hull(points: Sequence[Point]) -> list[Point]:

@@ -9,6 +9,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from enginesmith.sparse.capacity import Chain
 from enginesmith.sparse.padding import protect
+from enginesmith.sparse.row_symbols import unify_row_symbols
 from enginesmith.sparse.rows import PaddedGraph, Rows, input_of, shape_of
 from enginesmith.sparse.rules_for_values import zero_when_empty
 from enginesmith.sparse.sizing import Origin, Sizing
@@ -34,6 +35,7 @@ def wire(model: ir.Model, signature: Signature, sizing: Sizing) -> Signature:
     graph = model.graph
     if any(kind_of(node) for body in graph.subgraphs() for node in body):
         raise ExportError("a sparse layer runs inside torch.cond or a traced loop", "move it out of the branch or loop")
+    unify_row_symbols(model)
     wiring = _Wiring(graph, sizing)
     padded, may_be_zero = wiring.padded, _axes_that_may_be_empty(model, signature)
     padded.remember_sizes(graph.inputs)
@@ -114,7 +116,9 @@ class _Wiring:
         rows = Rows(layer, padded.tensor(node.outputs[0]), count.op("Min", capacity), capacity)
         padded.add_rows(node, rows)
         padded.remember_sizes(node.outputs)
-        placeholder.outputs[0].replace_all_uses_with(rows.count.op("Squeeze").value)
+        number = rows.count.op("Squeeze").value
+        number.name, number.shape = placeholder.outputs[0].name, ir.Shape([])
+        placeholder.outputs[0].replace_all_uses_with(number, replace_graph_outputs=True)
         padded.flush(placeholder)
         self._lineages[node.outputs[0]] = lineage
 
@@ -157,8 +161,8 @@ def _outside_check(layer: str, batch: int, shape: tuple[int, ...]) -> Check:
     return Check(
         output=f"{layer}/outside",
         kind="value",
-        message=f"{{count}} of the voxel coordinates that {layer} takes are outside the grid {list(shape)} or the batch",
-        hint=f"drop those voxels; a row is the batch index, below the batch size of at most {batch}, then the position",
+        message=f"{{count}} of the voxel coordinates that {layer} takes are outside the grid {list(shape)}",
+        hint=f"drop those voxels; a row is a batch index below the batch size (at most {batch}), then a position",
     )
 
 

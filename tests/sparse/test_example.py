@@ -1,0 +1,68 @@
+"""The lidar example at full size, built for ONNX Runtime and for TensorRT."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+import torch
+
+from enginesmith import Engine, prepare
+from enginesmith.export.model_file import open_model_file
+from enginesmith_shared.analysis.support import find_unsupported
+from enginesmith_shared.api import BuildOptions
+from enginesmith_shared.bundle import unpack_bundle
+from enginesmith_shared.onnx_files import load_onnx
+from enginesmith_shared.targets import parse_target
+from enginesmith_worker.build import build_bundle
+from enginesmith_worker.build_request import BuildRequest
+from examples.lidar.sweeps import generate_sweep, voxelize
+from tests.sparse.harness import flat, plain_spconv
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
+
+MODEL = Path(__file__).parents[2] / "examples" / "lidar" / "model.py"
+# Each is in the operator table of TensorRT 10, for the types given, and none has a size that depends on data.
+FLOATS_ONLY = {"Conv", "MatMul"}
+ANY_TYPE = {
+    "Add", "And", "Cast", "Concat", "Constant", "ConstantOfShape", "Div", "Equal", "Expand", "Flatten", "Gather",
+    "GatherElements", "Greater", "Identity", "Less", "Min", "Mul", "Not", "Pad", "Range", "ReduceMin", "ReduceSum",
+    "Relu", "Reshape", "ScatterElements", "Shape", "Slice", "Squeeze", "Sub", "Transpose", "Unsqueeze", "Where",
+}  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lidar")
+    dims = ["features:0=1..4000..20000@N", "coords:0=1..4000..20000@N"]
+    return prepare(MODEL, folder / "m.onnx", folder / "m.npz", folder / "ref.npz", dynamic_dim=dims)
+
+
+def build(prepared, folder, target, precision="fp32"):
+    options = BuildOptions(target=target, precision=precision, benchmark=False, profile_layers=False, keep_onnx=True)
+    request = BuildRequest(onnx=prepared.onnx, npz=None, options=options, output=folder / "model.tgz")
+    build_bundle(request, lambda stage: None)
+    return request.output
+
+
+def test_the_cpu_engine_matches_spconv_on_a_sweep_it_has_not_seen(prepared, tmp_path):
+    arrays = voxelize(generate_sweep(11), 4217)
+    with open_model_file(MODEL) as file, plain_spconv(file.module):
+        expected = flat(file.module(*map(torch.from_numpy, arrays)))
+    with Engine(build(prepared, tmp_path, "cpu"), threads=1) as engine:
+        assert engine.input_dims_range("coords") == [(1, 20000), (4, 4)]
+        for got, want in zip(engine.run(*arrays).values(), expected, strict=True):
+            assert np.linalg.norm(got - want) < 1e-4 * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_it_builds_for_rtx_from_operators_that_tensorrt_10_3_has(prepared, tmp_path, precision):
+    pytest.importorskip("tensorrt_rtx")
+    (tmp_path / "bundle").mkdir()
+    unpack_bundle(build(prepared, tmp_path, "rtx", precision), tmp_path / "bundle")
+    model = load_onnx(tmp_path / "bundle" / "built.onnx").model
+    assert not model.functions
+    assert {(node.domain, node.op_type) for node in model.graph} <= {("", name) for name in FLOATS_ONLY | ANY_TYPE}
+    assert not find_unsupported(model, parse_target("orin-trt10.3"), precision)
+    weights = {node.inputs[1].dtype for node in model.graph if node.op_type in FLOATS_ONLY}
+    assert weights == {ir.DataType.FLOAT16 if precision == "fp16" else ir.DataType.FLOAT}

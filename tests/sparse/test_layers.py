@@ -1,0 +1,169 @@
+"""Whole spconv models, from prepare to both lowerings."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from enginesmith_shared.errors import ExportError, InvalidValueError
+from tests.sparse.harness import SHAPE, Forms, Net, frame, prepare_module, spconv
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
+
+
+def norm(channels):
+    layer = nn.BatchNorm1d(channels)
+    for tensor in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
+        nn.init.uniform_(tensor, 0.5, 1.5)
+    return layer
+
+
+def u_net(net, voxels):
+    top = net.stem(voxels)
+    low = net.down(top) + net.shortcut(top)
+    low = spconv.AddTable()([low, net.refine(low)])
+    pooled = net.pool(low)
+    low = spconv.JoinTable()([low, net.unpool(pooled)])
+    back = net.up(low)
+    return {
+        "top": back.replace_feature(torch.cat([back.features, top.features], 1)),
+        "low": low,
+        "pooled": pooled.features,
+        "grown": net.grow(pooled).dense(channels_first=False),
+        "map": low.dense(),
+    }
+
+
+@pytest.fixture(scope="module")
+def batched(tmp_path_factory):
+    torch.manual_seed(0)
+    net = Net(
+        u_net,
+        batch=2,
+        stem=spconv.SparseSequential(
+            spconv.SubMConv3d(4, 6, 3, indice_key="top"),
+            norm(6),
+            nn.ReLU(),
+            spconv.SubMConv3d(6, 5, 1),
+            nn.LayerNorm(5),
+            nn.Linear(5, 6),
+            spconv.SubMConv3d(6, 6, 3, bias=False, indice_key="top"),
+        ),
+        down=spconv.SparseSequential(spconv.SparseConv3d(6, 8, 3, 2, 1, indice_key="down"), nn.GELU(), norm(8)),
+        shortcut=spconv.SparseConv3d(6, 8, 3, 2, 1),
+        refine=spconv.SubMConv3d(8, 8, (1, 3, 5), dilation=(1, 2, 1)),
+        pool=spconv.SparseMaxPool3d(2, indice_key="pool"),
+        unpool=spconv.SparseInverseConv3d(8, 8, 2, indice_key="pool"),
+        up=spconv.SparseInverseConv3d(16, 3, 3, indice_key="down"),
+        grow=spconv.SparseConvTranspose3d(8, 2, 3, 2, 1),
+    )
+    return Forms(tmp_path_factory.mktemp("batched"), net, [frame(120, batch=2)])
+
+
+@pytest.mark.parametrize("voxels", [9, 77, 400])
+def test_every_layer_matches_spconv_row_for_row(batched, voxels):
+    batched.assert_match_spconv(*frame(voxels, batch=2, seed=1))
+
+
+def test_a_sparse_tensor_is_returned_as_features_and_indices(batched):
+    names = [spec.name for spec in batched.result.signature.outputs]
+    assert names == ["top.features", "top.indices", "low.features", "low.indices", "pooled", "grown", "map"]
+
+
+def test_an_empty_frame_gives_no_rows_and_zeros(batched):
+    for outputs in batched.run(*frame(0)):
+        assert outputs["top.features"].shape == (0, 9)
+        assert outputs["low.indices"].shape == (0, 4)
+        assert outputs["map"].shape == (2, 16, 5, 7, 6)
+        assert not any(array.any() for array in outputs.values())
+
+
+@pytest.mark.parametrize(
+    "row", [(2, 0, 0, 0), (-1, 0, 0, 0), (0, SHAPE[0], 0, 0), (1, 0, 0, -1), (0, 2**31 - 1, -(2**31), 2**31 - 1)]
+)
+def test_a_coordinate_outside_the_grid_is_refused(batched, row):
+    features, coords = frame(30, batch=2)
+    coords[[3, 17]] = row
+    message = batched.errors(InvalidValueError, features, coords)
+    assert "2 of the voxel coordinates that stem.0 takes are outside the grid [9, 14, 12]" in message
+
+
+def test_a_repeated_coordinate_is_refused(batched):
+    features, coords = frame(30, batch=2)
+    coords[[3, 17]] = coords[5]
+    assert "2 of the voxel coordinates that stem.0 takes repeat" in batched.errors(InvalidValueError, features, coords)
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"), [((0, 0, 0, 12), r"outside the grid .* such as \[0, 0, 0, 12\]"), (None, "repeat another")]
+)
+def test_a_bad_frame_is_refused_at_prepare(tmp_path, row, expected):
+    features, coords = frame(30)
+    coords[1] = row or coords[0]
+    net = Net(lambda net, voxels: net.conv(voxels).features, conv=spconv.SubMConv3d(4, 4, 3))
+    with pytest.raises(ExportError, match=f"in frame 1, 1 of the voxel coordinates that conv takes .*{expected}"):
+        prepare_module(tmp_path, net, [frame(20), (features, coords)])
+
+
+class FreeBatch(nn.Module):
+    """2D, with int64 coordinates in another order, and a batch size that a third input sets."""
+
+    def __init__(self):
+        super().__init__()
+        self.down = spconv.SparseConv2d(4, 3, (3, 2), stride=(2, 3), padding=(2, 0), dilation=(2, 1))
+
+    def forward(self, features, coords, gains):
+        voxels = spconv.SparseConvTensor(features, coords[:, [2, 1, 0]].int(), [20, 16], gains.shape[0])
+        return self.down(voxels).dense() * gains[:, None, None, None]
+
+
+def test_the_batch_can_be_a_free_axis(tmp_path):
+    def arrays(voxels, batch):
+        features, coords = frame(voxels, (20, 16), batch)
+        return features, coords[:, ::-1].astype(np.int64), np.arange(batch, dtype=np.float32) + 1
+
+    forms = Forms(tmp_path, FreeBatch(), [arrays(60, 2)], ["0:0=1..300@N", "1:0=1..300@N", "2:0=1..5@B"])
+    assert not forms.result.skipped
+    for sizes in [(1, 1), (50, 1), (33, 3), (300, 5)]:
+        forms.assert_match_spconv(*arrays(*sizes))
+    features, coords, gains = arrays(50, 3)
+    assert "outside the grid" in forms.errors(InvalidValueError, features, coords, gains[:2])
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda coords: int(coords[:, 0].max()) + 1,
+        lambda coords: coords[:, 0].max().item() + 1,
+        lambda coords: coords[:, 0].max() + 1,
+    ],
+)
+def test_a_batch_size_read_from_the_coordinates_is_checked_on_each_run(tmp_path, read):
+    net = Net(lambda net, voxels: voxels.dense(), batch=read)
+    forms = Forms(tmp_path, net, [frame(40, batch=2)], ["0:0=1..90@N", "1:0=1..90@N"])
+    forms.assert_match_spconv(*frame(25, batch=2))
+    assert "reads for its batch size" in forms.errors(InvalidValueError, *frame(25, batch=1))
+
+
+def test_a_grid_with_more_cells_than_int32_holds(tmp_path):
+    shape = (900, 1400, 1600)
+
+    def far_corner(voxels):
+        features, coords = frame(voxels, batch=3)
+        return features, coords + np.int32([0, *np.subtract(shape, SHAPE)])
+
+    layers = spconv.SparseSequential(spconv.SubMConv3d(4, 4, 3), spconv.SparseConv3d(4, 4, 3, 2, 1))
+    forms = Forms(tmp_path, Net(lambda net, x: net.layers(x), shape, 3, layers=layers), [far_corner(300)])
+    forms.assert_match_spconv(*far_corner(280))
+
+
+@pytest.mark.parametrize(
+    ("layer", "expected"),
+    [
+        (lambda: spconv.SparseAvgPool3d(2), r"layer odd.0 \(SparseAvgPool3d\) is not supported"),
+        (spconv.SparseGlobalAvgPool, r"layer odd.0 \(SparseGlobalAvgPool\) is not supported"),
+    ],
+)
+def test_an_unsupported_layer_is_refused_by_name(tmp_path, layer, expected):
+    with pytest.raises(ExportError, match=expected):
+        prepare_module(tmp_path, Net(lambda net, x: net.odd(x), odd=spconv.SparseSequential(layer())), [frame(20)])
