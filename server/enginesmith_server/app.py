@@ -56,8 +56,10 @@ def create_app(settings: Settings) -> FastAPI:
 
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    # Submissions wait for the model reader. With threads of their own, they never keep a heartbeat waiting.
+    # With threads of their own, submissions that wait for the model reader hold up nothing else, and a slow blob store
+    # cannot hold up the heartbeats.
     app.state.submission_threads = CapacityLimiter(16)
+    app.state.heartbeat_threads = CapacityLimiter(4)
     app.state.gateway.start()
     try:
         yield

@@ -35,8 +35,8 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self.ready.set()
-        if not self._embedded:
-            reader_process.start()  # its imports are done by the time of the first job
+        if not self._embedded:  # which often has only the cache to consult
+            reader_process.warm_up()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.app.state.gateway.changes.release()

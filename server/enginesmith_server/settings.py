@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from enginesmith_shared import environment
 from enginesmith_shared.doorbell import MEMORY_BROKER
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.sizes import parse_bytes
 
 
 @dataclass(frozen=True)
 class Settings:
-    home: Path = field(default_factory=lambda: Path.home() / ".enginesmith")
+    home: Path = field(default_factory=environment.home)
     """Holds the SQLite database and the blobs, unless the next two send them elsewhere."""
     database_url: str | None = field(default=None, repr=False)
     store_url: str | None = None
@@ -45,49 +44,32 @@ class Settings:
     @classmethod
     def from_env(cls, **overrides: Any) -> Settings:
         """An override of None, like an empty variable, leaves the setting alone."""
-        values = {name: value for name, value in overrides.items() if value is not None}
-        for name, parse in _PARSERS.items():
-            variable = f"ENGINESMITH_{name.upper()}"
-            if name not in values and (text := os.environ.get(variable, "").strip()):
-                values[name] = parse(text, variable)
-        return cls(**values)
+        settings = cls(
+            database_url=environment.text("DATABASE_URL"),
+            store_url=environment.text("STORE_URL"),
+            store_public_url=environment.text("STORE_PUBLIC_URL"),
+            broker_url=environment.text("BROKER_URL") or cls.broker_url,
+            lease_seconds=environment.seconds("LEASE_SECONDS", cls.lease_seconds),
+            max_attempts=_count("MAX_ATTEMPTS", cls.max_attempts),
+            max_upload_bytes=environment.size("MAX_UPLOAD_BYTES", cls.max_upload_bytes),
+            max_unpacked_bytes=environment.size("MAX_UNPACKED_BYTES", cls.max_unpacked_bytes),
+            max_request_bytes=environment.size("MAX_REQUEST_BYTES", cls.max_request_bytes),
+            max_queued_jobs=_count("MAX_QUEUED_JOBS", cls.max_queued_jobs),
+            retention_days=_positive("RETENTION_DAYS", cls.retention_days),
+            retention_bytes=environment.size("RETENTION_BYTES", cls.retention_bytes),
+            retention_grace_seconds=environment.seconds("RETENTION_GRACE_SECONDS", cls.retention_grace_seconds),
+        )
+        return replace(settings, **{name: value for name, value in overrides.items() if value is not None})
 
 
-def _text(text: str, variable: str) -> str:
-    return text
+def _count(name: str, default: int) -> int:
+    return math.ceil(_positive(name, default))
 
 
-def _folder(text: str, variable: str) -> Path:
-    return Path(text).expanduser().absolute()
-
-
-def _number(text: str, variable: str) -> float:
-    try:
-        number = float(text)
-    except ValueError:
-        number = math.nan
-    if not 0 < number < 1e9:
-        raise InputError(f"{variable}: {text!r} is not a positive number", "write one such as 30, with no unit")
-    return number
-
-
-def _count(text: str, variable: str) -> int:
-    return math.ceil(_number(text, variable))
-
-
-_PARSERS: dict[str, Callable[[str, str], object]] = {
-    "home": _folder,
-    "database_url": _text,
-    "store_url": _text,
-    "store_public_url": _text,
-    "broker_url": _text,
-    "lease_seconds": _number,
-    "max_attempts": _count,
-    "max_upload_bytes": parse_bytes,
-    "max_unpacked_bytes": parse_bytes,
-    "max_request_bytes": parse_bytes,
-    "max_queued_jobs": _count,
-    "retention_days": _number,
-    "retention_bytes": parse_bytes,
-    "retention_grace_seconds": _number,
-}
+def _positive(name: str, default: float) -> float:
+    text = environment.text(name) or str(default)
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", text) or not float(text):
+        raise InputError(
+            f"{environment.PREFIX}{name}: {text!r} is not a number above 0", f"write one such as {default}"
+        )
+    return float(text)

@@ -96,7 +96,8 @@ def test_settings_come_from_the_environment_unless_overridden(monkeypatch):
     [
         ("LEASE_SECONDS", "soon"),
         ("LEASE_SECONDS", "0"),
-        ("LEASE_SECONDS", "nan"),
+        ("MAX_ATTEMPTS", "0"),
+        ("RETENTION_DAYS", "1 week"),
         ("MAX_UPLOAD_BYTES", "plenty"),
         ("DATABASE_URL", "jobs"),
         ("DATABASE_URL", "mysql://127.0.0.1/jobs"),

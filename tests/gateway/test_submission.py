@@ -3,6 +3,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from enginesmith_server.inspection import inspector, reader_process
@@ -108,6 +109,18 @@ def test_external_weights_count_without_being_read(service, tmp_path, monkeypatc
     assert "m.onnx.data" in refused(service.try_submit(**files | {"external_data": {}}), 422, "invalid_input")["detail"]
 
 
+def test_no_estimate_is_made_from_shapes_that_were_not_read(service, tmp_path, monkeypatch):
+    service.worker(memory=1 << 20)
+    text = "g (float[1] x) => (float[1024, 1024] y) { wide = Expand(x, shape)\n y = Mul(wide, w) }"
+    model = parse_model(text, shape=np.array([1024, 1024]), w=np.ones((1024, 1024), "f"))
+    ir.save(model, tmp_path / "m.onnx", external_data="all", size_threshold_bytes=0)
+    onnx, weights = (service.upload((tmp_path / name).read_bytes()) for name in ("m.onnx", "all"))
+    files = {"onnx": onnx, "external_data": {"all": weights}, "npz": None}
+    refused(service.try_submit(**files), 422, "memory_exceeded")
+    monkeypatch.setattr(inspector, "_COPIED_WEIGHT_BYTES", 0)
+    assert service.submit(**files)["inputs"]
+
+
 def test_files_that_no_worker_could_build_are_refused_at_once(service, worker, points, tmp_path):
     np.savez(tmp_path / "wide.npz", **point_inputs(65))
     symbolic = upload_model(service, tmp_path, parse_model("g (float[N] x) => (float[N] y) { y = Relu(x) }"))
@@ -139,7 +152,8 @@ def test_a_bad_request_names_its_fault(service, worker):
 def test_the_limits_refuse_and_name_their_setting(start, tmp_path):
     service = start(max_queued_jobs=2, max_request_bytes=2000, max_unpacked_bytes=100_000)
     worker = service.worker()
-    service.built(worker)
+    service.submit()
+    ok(worker.succeed(worker.claim(), log=["a worker's report is not held to a caller's limit"] * 100))
     np.savez_compressed(tmp_path / "zeros.npz", points=np.zeros((100_000, 4), "f"))
     zeros = service.upload((tmp_path / "zeros.npz").read_bytes())
     assert "MAX_UNPACKED_BYTES" in refused(service.try_submit(npz=zeros), 413, "too_large")["hint"]

@@ -27,6 +27,7 @@ _CONFIG = Config(
     max_pool_connections=50,
 )  # fmt: skip
 _PARTS = TransferConfig(max_concurrency=2, preferred_transfer_client="classic")
+_PARTS.max_in_memory_upload_chunks = 3  # of 8 MiB each
 _GONE = ("404", "NoSuchKey", "412", "PreconditionFailed")
 
 

@@ -16,20 +16,14 @@ from enginesmith_shared.errors import InputError
 from enginesmith_shared.targets import parse_target
 
 _PROTOBUF_BYTES = 2 << 30
-_LOADED_NPZ_BYTES = 256 << 20
+_LOADED_NPZ_BYTES = 64 << 20
 _COPIED_WEIGHT_BYTES = 16 << 20
 
 
 def inspect_model(vault: Vault, spec: BuildSpec, settings: Settings, *, estimate: bool) -> ModelFacts:
     """Raises `InputError` for files that no worker could build from."""
     with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:
-        question = _lay_out(vault, spec, Path(folder), settings, estimate)
-        if settings.embedded:  # the only user is this process, which has loaded these libraries already
-            from enginesmith_server.inspection.reader import answer
-
-            facts = answer(question)
-        else:
-            facts = reader_process.answer(question)
+        facts = reader_process.answer(_lay_out(vault, spec, Path(folder), settings, estimate))
     if not facts.error:
         return facts
     damaged = [name for name in (spec.onnx, spec.npz) if name and vault.size_of(name, distrust=True) is None]

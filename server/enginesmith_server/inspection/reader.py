@@ -58,7 +58,3 @@ def main() -> None:
     for line in sys.stdin.buffer:
         answers.buffer.write(answer(Question.model_validate_json(line)).model_dump_json().encode() + b"\n")
         answers.flush()
-
-
-if __name__ == "__main__":
-    main()

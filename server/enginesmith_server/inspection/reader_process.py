@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import atexit
 import subprocess
-import sys
 import threading
 from contextlib import suppress
 
 from enginesmith_server.inspection.facts import ModelFacts, Question
 from enginesmith_server.log import log
+from enginesmith_shared.python_command import python_command
 
 ANSWER_SECONDS = 30
 
@@ -21,12 +21,17 @@ class ReaderProcess:
         self._process: subprocess.Popen[bytes] | None = None
         self._turn = threading.RLock()
 
+    def warm_up(self) -> None:
+        """Have it load its libraries ahead of a question."""
+        if not self._process:
+            self.start()
+
     def start(self) -> subprocess.Popen[bytes]:
         with self._turn:
             if self._process and self._process.poll() is not None:
                 self.stop()
             if not self._process:
-                command = [sys.executable, "-m", "enginesmith_server.inspection.reader"]
+                command = python_command("enginesmith_server.inspection.reader")
                 self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             return self._process
 

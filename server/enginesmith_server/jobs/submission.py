@@ -17,9 +17,10 @@ from enginesmith_server.db.tables import build_inputs, builds, jobs
 from enginesmith_server.doorbell import Doorbell
 from enginesmith_server.inspection.facts import ModelFacts
 from enginesmith_server.inspection.inspector import inspect_model
+from enginesmith_server.inspection.reader_process import reader_process
 from enginesmith_server.jobs import admission
 from enginesmith_server.jobs.cache import reusable_build, spec_key
-from enginesmith_server.jobs.records import change_job, insert_job, no_such_job, waiting_jobs
+from enginesmith_server.jobs.records import change_job, insert_job, no_such_job, read_job
 from enginesmith_server.jobs.roster import Roster
 from enginesmith_server.jobs.transitions import result_fields, update_build
 from enginesmith_server.refusals import Refusal, blobs_missing
@@ -104,6 +105,7 @@ class Submissions:
             admission.require_worker(roster, request)
         missing = self.vault.missing(submission.inputs)
         if request.cached_only and (missing or not build):
+            reader_process.warm_up()  # while the caller uploads
             hint = "upload the missing files, and submit without cached_only"
             raise Refusal("not_cached", "no identical build is finished or in flight", hint, missing=missing)
         if missing:
@@ -197,7 +199,7 @@ def _from_cache(transaction: Transaction, submission: _Submission, build: Row[An
 
 
 def _join(transaction: Transaction, submission: _Submission, build: Row[Any]) -> Job:
-    first = waiting_jobs(transaction.sql, build.id)[0]
+    first, _ = read_job(transaction.sql, build.job_id)
     job = _add_job(transaction, submission, build.id, first.inputs, f"shares the build of job {first.id}")
     update_build(transaction, build.id, priority=max(build.priority, job.priority))
     if build.state == JobState.QUEUED:

@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Row, select
 
 from enginesmith_server.db.database import Transaction
-from enginesmith_server.db.tables import build_inputs, builds
+from enginesmith_server.db.tables import build_inputs, builds, jobs
 from enginesmith_server.jobs.build_logs import append_log, last_lines
 from enginesmith_server.jobs.records import change_job, read_job, tally, waiting_jobs
 from enginesmith_shared.api import Artifact, Job, JobError, JobReport, JobState
@@ -71,7 +71,8 @@ def cancel(transaction: Transaction, job_id: str) -> Job:
     if job.state.finished:
         return job
     job = change_job(transaction, job, state=JobState.CANCELLED)
-    if others := waiting_jobs(transaction.sql, build_id):
+    waiting = select(jobs.c.id, jobs.c.priority).where(jobs.c.build_id == build_id, jobs.c.finished_at.is_(None))
+    if others := transaction.sql.execute(waiting.order_by(jobs.c.number)).all():
         update_build(transaction, build_id, job_id=others[0].id, priority=max(other.priority for other in others))
     else:
         _end(transaction, build_id, JobState.CANCELLED, lease_key=None)

@@ -14,8 +14,10 @@ from sqlalchemy import Connection
 from enginesmith_server.gateway import Gateway
 from enginesmith_server.refusals import Refusal, require_at_most
 from enginesmith_server.tokens import Role
+from enginesmith_shared.worker_api import PREFIX
 
 T = TypeVar("T")
+_WORKER_REQUEST_BYTES = 64 << 20
 
 
 class Call(Request):
@@ -46,6 +48,10 @@ class Call(Request):
     async def load_json(self) -> None:
         """Stricter than FastAPI's own reading, which takes any size, NaN, and text that cannot be encoded again."""
         limit = self.gateway.settings.max_request_bytes
+        if self.scope["route"].path.startswith(
+            PREFIX
+        ):  # a limit meant for callers must not make a finished build unreportable
+            limit = max(limit, _WORKER_REQUEST_BYTES)
         body = bytearray()
         require_at_most(self.declared_size, limit, "the request", "MAX_REQUEST_BYTES")
         async for chunk in self.stream():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from anyio import to_thread
 from fastapi import Response
 
 from enginesmith_server.tokens import Role
@@ -14,8 +15,9 @@ working = router_for(Role.WORKER, prefix=PREFIX, include_in_schema=False)
 
 
 @working.post("/workers/announce")
-def announce(call: Call, announcement: Announcement) -> Terms:
-    return call.gateway.dispatch.announce(announcement)
+async def announce(call: Call, announcement: Announcement) -> Terms:
+    threads = call.app.state.heartbeat_threads
+    return await to_thread.run_sync(call.gateway.dispatch.announce, announcement, limiter=threads)
 
 
 @working.post("/workers/leave", status_code=204)
@@ -29,8 +31,8 @@ def claim_build(call: Call, claim: Claim) -> Lease | Response:
 
 
 @working.post("/builds/{id}/heartbeat", status_code=204)
-def renew_lease(call: Call, id: str, beat: Heartbeat) -> None:
-    call.gateway.dispatch.heartbeat(id, beat)
+async def renew_lease(call: Call, id: str, beat: Heartbeat) -> None:
+    await to_thread.run_sync(call.gateway.dispatch.heartbeat, id, beat, limiter=call.app.state.heartbeat_threads)
 
 
 @working.post("/builds/{id}/finish", status_code=204)
