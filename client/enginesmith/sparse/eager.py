@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from enginesmith.sparse.layers import DENSE, LayerNames, check_convolution, patched
+from enginesmith_shared.errors import ExportError
 from enginesmith_shared.npz import Array
 from enginesmith_shared.sparse.geometry import Grid
 
@@ -44,6 +45,11 @@ def reference_run(root: nn.Module, names: LayerNames, on_visit: Callable[[Visit]
         zero_when_empty = _ZeroWhenEmpty(stack)
 
         def visit(layer: str, tensor: Any) -> None:
+            if len(tensor.features) != len(tensor.indices):  # spconv would read out of bounds
+                raise ExportError(
+                    f"{layer} takes {len(tensor.features)} rows of features for {len(tensor.indices)} coordinates",
+                    "give both the same rows, and tie their free axes with one symbol, as in 0:0=1..9@N and 1:0=1..9@N",
+                )
             if on_visit:
                 grid = Grid(tensor.batch_size, tuple(tensor.spatial_shape))
                 on_visit(Visit(layer, grid, tensor.indices.numpy().copy()))

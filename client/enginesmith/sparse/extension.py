@@ -15,7 +15,7 @@ from torch import nn
 from enginesmith.export.extension import Extension, ExtensionOptions, Run
 from enginesmith.sparse.batch_reads import Place, RecordReads
 from enginesmith.sparse.eager import Visit, reference_run
-from enginesmith.sparse.layers import LayerNames
+from enginesmith.sparse.layers import DENSE, LayerNames
 from enginesmith.sparse.probes import Cloud, find_clouds
 from enginesmith.sparse.sizing import Sizing
 from enginesmith.sparse.tracing import sparse_trace
@@ -44,7 +44,7 @@ class SparseExtension(Extension):
         self._module = module
         self._options = options
         self._names = LayerNames(module)
-        self._on_visit: Callable[[Visit], None] | None = None
+        self._on_visit: Callable[[Visit], None] | None = _check_before_dense
         self._on_read: Callable[[Place, int], None] | None = None
         self._clouds: list[Cloud] = []
         self._visits: dict[str, list[Visit]] = {}
@@ -98,13 +98,14 @@ class SparseExtension(Extension):
 
     def _record(self, sample: Sample) -> list[Visit]:
         visits: list[Visit] = []
+        where = f"the {sample.label} probe" if sample.probe else sample.label.replace(EXAMPLE, f"the {EXAMPLE}")
 
         def on_visit(visit: Visit) -> None:
             last = visits[-1] if visits else None
             if last and last.grid == visit.grid and np.array_equal(last.coords, visit.coords):
                 visits.append(Visit(visit.layer, visit.grid, last.coords))
             else:
-                _check_coordinates(visit, sample)
+                _check_coordinates(visit, where)
                 visits.append(visit)
 
         def on_read(place: Place, value: int) -> None:
@@ -142,21 +143,26 @@ class SparseExtension(Extension):
             self._on_visit = self._on_read = None
 
 
-def _check_coordinates(visit: Visit, sample: Sample) -> None:
+def _check_before_dense(visit: Visit) -> None:
+    """The frames run before they are studied, and there `dense` would fail on them with a bare IndexError."""
+    if visit.layer == DENSE:
+        _check_coordinates(visit, "a frame")
+
+
+def _check_coordinates(visit: Visit, where: str) -> None:
     """spconv gives garbage for either fault, without a word."""
     coords, grid = visit.coords, visit.grid
-    where = f"in {'the ' if sample.probe or sample.label == EXAMPLE else ''}{sample.label}{' probe' * sample.probe}"
     outside = ((coords < 0) | (coords >= grid.extents)).any(1)
     if outside.any():
         raise ExportError(
-            f"{where}, {outside.sum()} of the voxel coordinates that {visit.layer} takes are outside the grid "
+            f"in {where}, {outside.sum()} of the voxel coordinates that {visit.layer} takes are outside the grid "
             f"{list(grid.shape)} or the batch of {grid.batch}, such as {coords[outside][0].tolist()}",
             "drop those voxels; a row is the batch index, then the position",
         )
     _, first, counts = np.unique(coords @ np.array(strides_of(grid.extents)), return_index=True, return_counts=True)
     if len(first) < len(coords):
         raise ExportError(
-            f"{where}, {len(coords) - len(first)} of the voxel coordinates that {visit.layer} takes repeat another, "
+            f"in {where}, {len(coords) - len(first)} of the voxel coordinates that {visit.layer} takes repeat another, "
             f"such as {coords[first[counts.argmax()]].tolist()}",
             "merge the points of each voxel into one row",
         )

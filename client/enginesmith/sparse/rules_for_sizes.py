@@ -41,7 +41,7 @@ def _reshape(padded: PaddedGraph, node: ir.Node) -> None:
     )
     if before != after:
         raise PaddingShows
-    if node.op_type == "Reshape" and constant_of(node.inputs[1]) is None:
+    if node.op_type == "Reshape":  # a constant shape too, whose -1 cannot be worked out when there are no rows
         node.replace_input_with(1, _output_shape(padded, node).value)
         node.attributes["allowzero"] = ir.AttrInt64("allowzero", 1)
 

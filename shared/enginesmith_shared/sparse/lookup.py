@@ -61,14 +61,14 @@ class Table:
     which they all write again under the next digit. Memory follows the number of rows, not the volume of the grid.
     """
 
-    def __init__(self, keys: Tensor, size: int, root: Tensor | None = None) -> None:
-        """`root` is added to the root's length: a zero that an optimiser cannot see through keeps it from folding."""
+    def __init__(self, keys: Tensor, size: int, slack: Tensor | None = None) -> None:
+        """`slack`, by default the number of rows, lengthens the root, so that no optimiser stores it as a constant."""
         self._levels = Levels.for_keys(size)
         self._tables: list[Tensor] = []
         writer, rows = keys.writer, keys.length()
         self.ids = rows.arange(1)
         slots, *digits = self._digits(keys)
-        owners = self._add(writer.full([self._levels.root] if root is None else root + self._levels.root), slots)
+        owners = self._add(writer.full((rows if slack is None else slack) + self._levels.root), slots)
         for digit in digits:
             owners = self._add(writer.full((rows + 1) * self._levels.radix), owners * self._levels.radix + digit)
         self.owners = owners
@@ -156,7 +156,9 @@ def prefix_sum(values: Tensor, levels: int = _SCAN_LEVELS) -> Tensor:
     return (within + before.unsqueeze(1)).reshape(-1).slice(0, length)
 
 
-def inspect_voxels(coords: Tensor, batch: Tensor, grid: Grid, real: Tensor | None, root: Tensor | None) -> list[Tensor]:
+def inspect_voxels(
+    coords: Tensor, batch: Tensor, grid: Grid, real: Tensor | None, slack: Tensor | None
+) -> list[Tensor]:
     """Which rows lie in the grid, how many of the `real` ones do not, and how many repeat an earlier one."""
     limits = batch.op("Min", batch.like([grid.batch])).concat(grid.shape).cast(INT32)
     inside = ((coords > -1) & (coords < limits)).cast(INT32).reduce("ReduceMin", 1) > 0
@@ -164,5 +166,5 @@ def inspect_voxels(coords: Tensor, batch: Tensor, grid: Grid, real: Tensor | Non
     if real is not None:
         inside, outside = inside & real, outside & real
     keys = encode(coords.where(inside.unsqueeze(1), 0), grid.extents, key_type(grid.cells))
-    table = Table(keys.where(inside, grid.cells), grid.cells + 1, root)
+    table = Table(keys.where(inside, grid.cells), grid.cells + 1, slack)
     return [inside, outside.count(), (inside & ~table.owners.equals(table.ids)).count()]

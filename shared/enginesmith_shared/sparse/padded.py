@@ -92,7 +92,8 @@ def dense(features: Tensor, coords: Tensor, batch: Tensor, *, grid: Grid, channe
     cells = batch * math.prod(grid.shape)
     keys = encode(coords, grid.extents, key_type(grid.cells))
     keys = keys.where(_is_real(coords), cells.cast(keys.dtype))
-    ids = coords.writer.full(cells + 1).put(keys, coords.length().arange(1)).slice(0, cells)
+    rows = coords.length()  # in the table's length too, or TensorRT stores its zeros among the weights
+    ids = coords.writer.full(cells + 1 + rows).put(keys, rows.arange(1)).slice(0, cells)
     result = _by_id(features, ids.reshape(-1, *grid.shape))
     rank = len(grid.extents)
     return [result.op("Transpose", perm=[0, rank, *range(1, rank)]) if channels_first else result]
