@@ -112,6 +112,20 @@ def test_external_weights_end_up_inside_a_small_model(tmp_path, target):
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("stored", ["as bytes", "as numbers", "behind a link"])
+def test_embedded_weights_are_read_however_they_are_stored(tmp_path, stored, target, precision):
+    files = save(tmp_path, linear(), {"x": X})
+    if stored == "as numbers":
+        proto = onnx.load(files.onnx)
+        proto.graph.initializer[0].CopyFrom(onnx.helper.make_tensor("w", 1, (64, 64), matrix(64, 64).ravel()))
+        onnx.save(proto, files.onnx)
+    elif stored == "behind a link":
+        files.onnx.symlink_to(files.onnx.rename(tmp_path / "elsewhere.onnx"))
+    assert error_of(files.expected(x=X), outputs_of(build(files, target, precision, keep_onnx=False))) < 2e-3
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("target", TARGETS)
 def test_weights_too_large_for_one_file_travel_beside_it(tmp_path, monkeypatch, target, precision):
     files = save(tmp_path, linear(), {"x": X}, external=True)
     monkeypatch.setattr(onnx_files, "EMBEDDED_WEIGHTS_LIMIT", 1000)

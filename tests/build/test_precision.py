@@ -146,6 +146,29 @@ def test_overflow_that_onnx_runtime_hides_is_still_seen(tmp_path, monkeypatch, t
         assert "rounding each node to fp16" in bundle.captures("graph-check").report.backend
 
 
+@pytest.mark.parametrize(("masked", "guarded"), [(np.finfo(np.float32).min, False), (-np.inf, True)])
+def test_the_guard_after_a_softmax_stays_only_where_a_row_can_be_nan(tmp_path, masked, guarded):
+    text = """g (float[4, 4] x, bool[4, 4] visible) => (float[4, 4] y) {
+        scores = MatMul(x, x) mask = Where(visible, nought, masked) s = Add(scores, mask) p = Softmax(s)
+        lost = IsNaN(p) safe = Where(lost, nought, p) y = MatMul(safe, x) }"""
+    model = parse_model(text, nought=np.zeros((), np.float32), masked=np.array(masked, np.float32))
+    inputs = {"x": normal(4, 4), "visible": np.tri(4, k=-1, dtype=bool)}
+    files = save(tmp_path, model, inputs)
+    bundle = build(files, precision="fp16")
+    assert any(node.op_type == "IsNaN" for node in bundle.graph.graph.node) == guarded
+    assert error_of(files.expected(**inputs), outputs_of(bundle)) < 5e-3
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_empty_sample_and_an_output_that_is_used_again_are_converted(tmp_path, target):
+    text = "g (float[N, 16] x) => (float[N, 16] h, float[N, 16] y) { h = MatMul(x, w) y = Add(h, h) }"
+    for rows in (0, 3):
+        files = save(tmp_path, parse_model(text, w=matrix(16, 16)), {"x": normal(rows, 16)})
+        h, y = outputs_of(build(files, target, "fp16"))
+        np.testing.assert_allclose(h, normal(rows, 16) @ matrix(16, 16), atol=1e-2)
+        np.testing.assert_allclose(y, 2 * h)
+
+
 PROBE_A_CHAIN = """
 import resource, sys
 from pathlib import Path

@@ -63,6 +63,15 @@ def test_an_engine_that_cannot_run_here_carries_the_graph_check_instead(tmp_path
     assert "ERROR" not in (bundle.folder / "build.log").read_text()
 
 
+@pytest.mark.parametrize(("precision", "labels"), [("fp32", 2), ("fp16", 4), ("bf16", 4), ("int8", 4)])
+def test_a_large_graph_skips_only_the_probes_that_prepare_ran_on_it(tmp_path, monkeypatch, precision, labels):
+    monkeypatch.setattr(measurement, "_LARGE_MODEL_BYTES", 1)
+    bundle = build(prepare_points(tmp_path), "rtx", precision, keep_onnx=False)
+    checked = [run.label for run in bundle.captures("graph-check").report.samples]
+    assert checked == ["example", "min", "odd", "max"][:labels]
+    assert [notice.endswith("odd, max") for notice in bundle.manifest.notices] == [True] * (precision == "fp32")
+
+
 def test_three_bands_become_three_profiles_in_order(tmp_path, profiles):
     bands = ({"N": Range(min=1, max=16)}, {"N": Range(min=17, opt=24, max=32)}, {"N": Range(min=33, max=64)})
     bundle = build(prepare_points(tmp_path, profiles=bands), "rtx-sm_89")

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -22,8 +23,14 @@ from enginesmith_shared.targets import parse_target
 from enginesmith_worker.build_log import log, logging_to
 from enginesmith_worker.build_request import BuildRequest
 from enginesmith_worker.builders import BuildTask, builder_for
-from enginesmith_worker.graph import Graph, make_graph
-from enginesmith_worker.measurement import check_graph, hidden_rounding_notices, measure_engine, why_not_measured
+from enginesmith_worker.graph import make_graph
+from enginesmith_worker.measurement import (
+    check_graph,
+    hidden_rounding_notices,
+    measure_engine,
+    samples_to_check,
+    why_not_measured,
+)
 from enginesmith_worker.precision.report import require_buildable
 
 _PACKAGES = {"cpu": "onnxruntime", "tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
@@ -50,13 +57,20 @@ def _build(request: BuildRequest, scratch: Path, members: Path, on_stage: Callab
     require_buildable(target, options.precision)
     builder = builder_for(target.backend)
     built_by = builder.describe(target, request.gpu)
-    log.info("building for %s in %s, with %s %s", target, options.precision, built_by.backend, built_by.version)
+    log.info(
+        "building for %s in %s, with %s %s", target, options.precision, _PACKAGES[target.backend], built_by.version
+    )
 
     graph = make_graph(request, target, scratch, on_stage)
     saved = (members if options.keep_onnx else scratch) / BUILT_ONNX
-    save_onnx(graph.model, saved)
+    # TensorRT maps external weights, which saves it and us a copy. The other two uses need one whole file.
+    save_onnx(graph.model, saved, external=None if options.keep_onnx or target.backend == "cpu" else True)
     not_measured = why_not_measured(built_by, graph.samples, request.gpu)
-    checking = _start_graph_check(graph, saved, scratch) if not_measured and graph.samples else None
+    notices, checking = list(graph.notices), None
+    if not_measured and graph.samples:
+        samples, skipped = samples_to_check(graph)
+        notices += skipped
+        checking = _in_background(partial(check_graph, graph, samples, saved, scratch))
 
     on_stage("building")
     task = BuildTask(
@@ -64,7 +78,7 @@ def _build(request: BuildRequest, scratch: Path, members: Path, on_stage: Callab
     )
     built = builder.build(task)
     build_seconds = time.monotonic() - started
-    notices = [*graph.notices, *built.notices]
+    notices += built.notices
 
     captures = None
     if not_measured:
@@ -74,7 +88,7 @@ def _build(request: BuildRequest, scratch: Path, members: Path, on_stage: Callab
         captures = measure_engine(members / built.engine, built.signature, graph.samples, target.backend, request)
         write_captures(members / CAPTURES, captures)
         if graph.precision_report.arithmetic_widened:
-            notices += hidden_rounding_notices(graph, captures, check_graph(graph, saved, scratch))
+            notices += hidden_rounding_notices(graph, captures, check_graph(graph, graph.samples, saved, scratch))
     if checking:
         on_stage("checking the graph on the CPU")
         if checked := checking.result():
@@ -101,10 +115,10 @@ def _build(request: BuildRequest, scratch: Path, members: Path, on_stage: Callab
     return JobReport(manifest=manifest, captures=captures.report if captures else None)
 
 
-def _start_graph_check(graph: Graph, saved: Path, scratch: Path) -> Future[Captures | None]:
+def _in_background(check: Callable[[], Captures | None]) -> Future[Captures | None]:
     """It runs beside the build: both spend their time outside the interpreter. A failed build does not wait for it."""
     pool = ThreadPoolExecutor(1, "graph-check")
-    checking = pool.submit(check_graph, graph, saved, scratch)
+    checking = pool.submit(check)
     pool.shutdown(wait=False)
     return checking
 

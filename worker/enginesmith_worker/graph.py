@@ -9,11 +9,11 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from enginesmith_shared import analysis
+from enginesmith_shared import analysis, sparse
 from enginesmith_shared.analysis.records import MemoryPlan
 from enginesmith_shared.graph_signature import resolve_model
 from enginesmith_shared.manifest import PrecisionReport
-from enginesmith_shared.onnx_files import load_onnx
+from enginesmith_shared.onnx_files import OnnxFile, load_onnx
 from enginesmith_shared.samples import Sample
 from enginesmith_shared.signature import Signature
 from enginesmith_shared.targets import Target
@@ -37,16 +37,20 @@ class Graph:
     precision_report: PrecisionReport
     memory_plan: MemoryPlan | None
     notices: tuple[str, ...]
+    as_prepared: bool
+    """Whether it still does the very arithmetic that prepare checked across the range."""
 
 
 def make_graph(request: BuildRequest, target: Target, scratch: Path, on_stage: Callable[[str], None]) -> Graph:
     precision = request.options.precision
     on_stage("reading the model")
-    source = load_onnx(request.onnx)
+    source = _load_mapped(request.onnx)
     resolved = resolve_model(source, request.npz)
     model, signature, samples = source.model, resolved.signature, resolved.samples
     memory_plan = analysis.try_plan_memory(model, signature, precision, target.backend)
+    imported = dict(model.opset_imports)
     notices = resolved.notices + normalise(model, signature, target.backend, precision)
+    rewritten = sparse.DOMAIN in imported or imported.get("") != model.opset_imports.get("") or bool(notices)
     if not resolved.stamp:
         signature = with_output_shapes(signature, model)
 
@@ -65,4 +69,18 @@ def make_graph(request: BuildRequest, target: Target, scratch: Path, on_stage: C
         notices.append(f"fp32 leaves the model's own types as they are, and {share}")
 
     model_id = resolved.stamp.model_id if resolved.stamp else source.model_id()
-    return Graph(model, model_id, signature, samples, plan, report, memory_plan, (*notices, *plan.notices))
+    as_prepared = resolved.stamp is not None and precision == "fp32" and not rewritten
+    return Graph(model, model_id, signature, samples, plan, report, memory_plan, (*notices, *plan.notices), as_prepared)
+
+
+def _load_mapped(path: Path) -> OnnxFile:
+    """Leaves the weights in the file and maps them on use, where the file holds them as plain bytes."""
+    source = load_onnx(path, weights=False)
+    tensors = (value.const_value for value in source.model.graph.initializers.values())
+    inside = [each for each in tensors if isinstance(each, ir.ExternalTensor) and str(each.location) == path.name]
+    is_link = path.is_symlink() or path.stat().st_nlink > 1  # ONNX maps neither kind
+    if is_link or any(tensor.length != tensor.nbytes for tensor in inside):
+        return load_onnx(path)
+    for tensor in inside:
+        tensor.base_dir = path.absolute().parent
+    return source

@@ -22,6 +22,8 @@ from enginesmith_worker.build_request import BuildRequest
 from enginesmith_worker.graph import Graph
 from enginesmith_worker.precision.floats import FLOAT_TYPES
 
+_LARGE_MODEL_BYTES = 32 << 20
+
 
 def why_not_measured(built_by: BuiltBy, samples: Sequence[Sample], gpu: int | None) -> str | None:
     if not samples:
@@ -46,7 +48,27 @@ def measure_engine(
     return captures
 
 
-def check_graph(graph: Graph, saved: Path, scratch: Path) -> Captures | None:
+def samples_to_check(graph: Graph) -> tuple[list[Sample], list[str]]:
+    """The samples for the graph check, and a notice of any left out.
+
+    On a large model, the large probes take a CPU several times as long as the build. They are left out only where
+    they would repeat what prepare did.
+    """
+    tensors = (value.const_value for value in graph.model.graph.initializers.values())
+    if not graph.as_prepared or sum(each.nbytes for each in tensors if each is not None) < _LARGE_MODEL_BYTES:
+        return list(graph.samples), []
+    example_size = element_count(graph.samples[0])
+    skipped = [each.label for each in graph.samples if each.probe and element_count(each) > example_size]
+    checked = [each for each in graph.samples if each.label not in skipped]
+    notice = f"the graph is the one that prepare proved, so it was not run on the CPU again at: {', '.join(skipped)}"
+    return checked, [notice] if skipped else []
+
+
+def element_count(sample: Sample) -> int:
+    return sum(array.size for array in sample.inputs.values())
+
+
+def check_graph(graph: Graph, samples: Sequence[Sample], saved: Path, scratch: Path) -> Captures | None:
     """The graph's outputs on the CPU, with real rounding and no timing. None if ONNX Runtime cannot load it."""
     rounds = graph.plan.precision in FLOAT_TYPES
     if rounds:
@@ -55,7 +77,7 @@ def check_graph(graph: Graph, saved: Path, scratch: Path) -> Captures | None:
         save_onnx(model, saved, external=True)
     try:
         with Session(graph.signature, "cpu", saved) as session:
-            captures = capture(session, graph.samples, benchmark=False, profile_layers=False)
+            captures = capture(session, samples, benchmark=False, profile_layers=False)
     except EnginesmithError as error:
         log.warning("the graph cannot be checked on the CPU: %s", error.message)
         return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from contextlib import suppress
 
+from enginesmith_shared import analysis
 from enginesmith_shared.api import WorkerTarget
 from enginesmith_shared.errors import EnginesmithError
 from enginesmith_shared.targets import Backend
@@ -43,6 +44,7 @@ def preload() -> None:
     """Import what a build needs, so that a child started ahead of its job does not make the job wait."""
     for module in ("enginesmith_worker.build", "enginesmith_shared.analysis.plan"):
         importlib.import_module(module)
+    analysis.shape_fn("", "Relu")  # the first look-up loads every operator's functions
     for builder in _builders.values():
         with suppress(EnginesmithError):
             builder.preload()

@@ -11,6 +11,7 @@ from onnx_ir.passes import common
 from enginesmith_shared import sparse
 from enginesmith_shared.signature import Signature
 from enginesmith_shared.targets import Backend, Precision
+from enginesmith_worker.passes.attention import drop_needless_nan_guards
 from enginesmith_worker.passes.inputs import declare_inputs
 from enginesmith_worker.passes.opset import raise_opset
 from enginesmith_worker.passes.structure import flatten
@@ -29,6 +30,9 @@ def normalise(model: ir.Model, signature: Signature, backend: Backend, precision
     declare_inputs(model, signature)
     sparse.lower(model, backend, precision)
     flatten(model)
+    if precision != "fp32":
+        drop_needless_nan_guards(model)
+        common.RemoveUnusedNodesPass()(model)
     raise_opset(model, _OLDEST_OPSET[precision])
     common.NameFixPass()(model)
     if backend == "cpu":

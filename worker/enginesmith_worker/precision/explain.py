@@ -17,6 +17,7 @@ from enginesmith_shared.records import Record
 from enginesmith_shared.samples import Sample
 from enginesmith_shared.scoring import TOLERANCES, Tolerance
 from enginesmith_shared.targets import Precision
+from enginesmith_worker.measurement import element_count
 from enginesmith_worker.passes import normalise
 from enginesmith_worker.precision.patterns import MODULE_KEY, matches, patterns_for
 from enginesmith_worker.precision.plan import Plan, plan_precision
@@ -65,7 +66,7 @@ def explain(
     source = load_onnx(onnx)
     resolved = resolve_model(source, npz)
     model, signature = source.model, resolved.signature
-    samples = sorted(resolved.samples, key=lambda sample: sum(array.size for array in sample.inputs.values()))
+    samples = sorted(resolved.samples, key=element_count)
     normalise(model, signature, "cpu", precision)
     tolerance = TOLERANCES[precision]
     with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:

@@ -40,7 +40,7 @@ def find_hazards(graph: ir.Graph, measured: Spans, dtype: ir.DataType) -> dict[i
 
 class _Finder:
     def __init__(self, graph: ir.Graph, measured: Spans, dtype: ir.DataType) -> None:
-        limits = ml_dtypes.finfo(dtype.numpy())
+        limits = ml_dtypes.finfo(dtype.numpy())  # type: ignore[no-untyped-call]
         self.graph = graph
         self.largest, self.smallest = float(limits.max), float(limits.smallest_normal)
         self.largest_integer: int = 2 ** (limits.nmant + 1)

@@ -49,7 +49,7 @@ def quantise(graph: ir.Graph, names: Collection[str], spans: Spans) -> None:
         for tensor in pairs.initializer:
             name = f"{node.name}__{tensor.name}"
             constant = ir.tensor(onnx.numpy_helper.to_array(tensor), name=name)
-            values[tensor.name] = ir.val(name, constant.dtype, constant.shape, const_value=constant)
+            values[tensor.name] = ir.val(name, constant.dtype, constant.shape.numpy(), const_value=constant)
             graph.register_initializer(values[tensor.name])
         for op_type in ("QuantizeLinear", "DequantizeLinear"):
             for proto in (proto for proto in pairs.node if proto.op_type == op_type):
@@ -72,9 +72,10 @@ def _quantised_alone(node: ir.Node, peak: float) -> onnx.GraphProto:
     library = require("onnxruntime.quantization", "cpu")
     weight = constant_of(node.inputs[1])
     assert weight is not None
-    attributes = {"transB": node.attributes.get_int("transB", 0)} if node.op_type == "Gemm" else {}
     x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in "xy")
-    alone = onnx.helper.make_node(node.op_type, ["x", "w"], ["y"], "node", **attributes)
+    alone = onnx.helper.make_node(node.op_type, ["x", "w"], ["y"], "node")
+    if "transB" in node.attributes:  # it decides which axis holds the channels
+        alone.attribute.append(ir.serde.serialize_attribute(node.attributes["transB"]))
     graph = onnx.helper.make_graph([alone], "alone", [x], [y], [onnx.numpy_helper.from_array(weight.numpy(), "w")])
     model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", _OPSET)])
     library.quant_utils.add_infer_metadata(model)  # or it infers shapes through a temporary file

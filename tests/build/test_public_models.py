@@ -1,0 +1,46 @@
+"""Low precision on ResNet-50 and MiniLM, against PyTorch across their ranges."""
+
+import runpy
+
+import pytest
+
+import enginesmith
+from tests.build.helpers import Files, build, needs_rtx
+
+pytestmark = pytest.mark.models
+
+
+@pytest.fixture(scope="module", params=["resnet50", "minilm"])
+def files(request, tmp_path_factory):
+    folder, path = tmp_path_factory.mktemp(request.param), request.config.rootpath / "examples" / f"{request.param}.py"
+    files = Files(folder / f"{request.param}.onnx", folder / "samples.npz")
+    outputs = {"onnx_out": files.onnx, "npz_out": files.npz, "reference_out": folder / "reference.npz"}
+    enginesmith.prepare(path, dynamic_dim=runpy.run_path(str(path))["DYNAMIC_DIMS"], **outputs)
+    return files
+
+
+def verified(files, target, precision):
+    bundle = build(files, target, precision, keep_onnx=False)
+    return bundle.manifest, enginesmith.verify(files.onnx.with_name("reference.npz"), bundle.path)
+
+
+def test_fp16_passes_on_the_cpu(files):
+    manifest, report = verified(files, "cpu", "fp16")
+    assert report.passed
+    assert manifest.precision_report.low_precision_weight_share > 0.99
+
+
+@needs_rtx
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_16_bit_engine_is_half_the_size_and_its_graph_is_right(files, precision):
+    manifest, report = verified(files, "rtx", precision)
+    assert 0.45 < manifest.members["model.engine"].size / files.onnx.stat().st_size < 0.6
+    assert report.graph_check.passed
+
+
+@pytest.mark.parametrize("files", ["resnet50"], indirect=True)
+@pytest.mark.parametrize("target", ["cpu", pytest.param("rtx", marks=needs_rtx)])
+def test_int8_is_within_its_tolerance(files, target):
+    manifest, report = verified(files, target, "int8")
+    assert report.passed or report.graph_check.passed
+    assert manifest.precision_report.low_precision_weight_share > 0.99
