@@ -126,7 +126,8 @@ def test_a_bundle_answers_as_its_model_does(cli, report, tmp_path, target):
     files, bundle = prepare_points(tmp_path), tmp_path / "m.tgz"
     options = BuildOptions(target=target, benchmark=False, profile_layers=False)
     build_bundle(BuildRequest(onnx=files.onnx, npz=files.npz, options=options, output=bundle), lambda stage: None)
-    flags = ("--arch-spec", target, "--memory-budget", "2KiB")
+    budget = report(bundle)["memory"]["opt"]["peak"] + 1000
+    flags = ("--arch-spec", target, "--memory-budget", budget)
     from_bundle, from_model = report(bundle, *flags), report(files.onnx, *flags)
     for key in ("inputs", "outputs", "profiles", "memory", "unsupported"):
         assert from_bundle[key] == from_model[key]

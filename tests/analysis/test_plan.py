@@ -3,9 +3,12 @@ import pytest
 
 from enginesmith import InputError
 from enginesmith_shared.analysis import estimate_memory, plan_memory, register_memory_fn, try_plan_memory
+from enginesmith_shared.api import BuildOptions
 from enginesmith_shared.manifest import MemoryFigures
 from enginesmith_shared.signature import Step, ValueRange
-from tests.analysis.graphs import ints, parse_with_domains, stamp_for, zeros
+from enginesmith_worker.build import build_bundle
+from enginesmith_worker.build_request import BuildRequest
+from tests.analysis.graphs import ints, parse_with_domains, save_stamped, stamp_for, zeros
 from tests.support.models import parse_model
 
 ROWS = 1000
@@ -75,11 +78,35 @@ def test_precision_narrows_all_but_the_inputs_and_outputs(precision, backend, we
     assert (top.weights, top.io, top.activations - top.io) == (weights, 2 * TENSOR, tensors * TENSOR)
 
 
+@pytest.mark.parametrize(
+    ("between", "precision", "stored"),
+    [("p = Softmax(s)", "fp16", 0), ("m = Mul(s, half) p = Softmax(m)", "fp16", 0), ("p = Softmax(s)", "fp32", 8),
+     ("m = Tanh(s) p = Softmax(m)", "fp16", 4)],
+)  # fmt: skip
+def test_attention_scores_are_stored_unless_tensorrt_fuses_them(between, precision, stored):
+    body = f"t = Transpose(x) s = MatMul(x, t) {between} y = MatMul(p, x)"
+    top = plan(body, precision, half=np.float32(0.5)).max
+    assert (top.activations - top.io) // ROWS**2 == stored
+
+
+@pytest.mark.parametrize(
+    "body", ["y = Softmax(x)", "y = MatMul(x, w)", "a = MatMul(x, w) b = Relu(a) y = MatMul(b, w)"]
+)
+def test_small_graphs_are_planned_as_the_real_builder_lays_them_out(tmp_path, body):
+    pytest.importorskip("tensorrt_rtx")
+    model = parse_model(f"g (float[N, 32] x) => (float[N, 32] y) {{ {body} }}", w=zeros(32, 32) + 1)
+    path = save_stamped(model, tmp_path / "m.onnx", N="1..64..65536")
+    request = BuildRequest(onnx=path, npz=None, options=BuildOptions(target="rtx"), output=tmp_path / "m.tgz")
+    manifest = build_bundle(request, lambda stage: None).manifest
+    top = manifest.memory_plan.max
+    assert top.activations - top.io + top.scratch == pytest.approx(manifest.builder_memory.activations, rel=0.01)
+
+
 def test_a_branch_is_charged_for_its_larger_side():
     body = """m = ReduceMax<keepdims=0>(x) c = Cast<to=9>(m) y = If(c)<
         then_branch = p () => (float[N, 32] r) { a = MatMul(x, w) b = MatMul(a, w) r = MatMul(b, w) },
         else_branch = q () => (float[N, 32] s) { s = MatMul(x, w) }>"""
-    assert plan(body).max.scratch == 2 * TENSOR
+    assert plan(body, backend="tensorrt").max.scratch == 2 * TENSOR
 
 
 def test_tensors_sized_by_data_are_listed_with_the_node_where_it_began():

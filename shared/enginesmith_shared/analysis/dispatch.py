@@ -1,6 +1,6 @@
 """The two dispatch tables: shape functions by (domain, op type), memory functions by (domain, op type, device).
 
-Nothing here knows an operator. The modules in `_BUILT_IN`, and plug-ins after them, register theirs on first use.
+Nothing here knows an operator. The library, our estimators and then plug-ins register theirs on first use.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from enginesmith_shared.analysis.dims import Expr, to_expr
 from enginesmith_shared.errors import InputError
 
 ENTRY_POINT_GROUP = "enginesmith.analysis"
-_BUILT_IN = ("enginesmith_shared.analysis.scratch",)
+_BUILT_IN = "enginesmith_shared.analysis.scratch"
 _NEWEST_VERSION = 2**31
 
 Device = Literal["cpu", "gpu"]
@@ -141,8 +141,7 @@ def _load() -> None:
         return
     _loading_began = True
     registry.collect()
-    for module in _BUILT_IN:
-        importlib.import_module(module)
+    importlib.import_module(_BUILT_IN)
     for entry in sorted(importlib.metadata.entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: entry.name):
         try:
             loaded = entry.load()

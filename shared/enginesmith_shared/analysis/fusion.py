@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from enginesmith_shared.analysis.dims import element_count
+from enginesmith_shared.analysis.dims import element_count, static_shape
 from enginesmith_shared.analysis.graphs import SHAPE_READERS, standard_op
+from enginesmith_shared.analysis.storage import Storage
 
 VIEWS = frozenset({"Dropout", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 """The first output is the first input's memory under another shape."""
@@ -32,11 +33,13 @@ _ROWWISE = frozenset({
 })  # fmt: skip
 """These can compute their input as they read it, but store their result."""
 _INLINED = ELEMENTWISE | _INDEXING | VIEWS
+_SCALING_AND_MASKING = VIEWS | {"Add", "Cast", "Div", "IsNaN", "Mul", "Sub", "Where"}
+_LARGEST_FUSED_HEAD = 256
 
 
-def unstored_tensors(nodes: Sequence[ir.Node], *, fused_attention: bool) -> set[ir.Value]:
+def unstored_tensors(nodes: Sequence[ir.Node], storage: Storage) -> set[ir.Value]:
     """The tensors that exist only inside one of TensorRT's kernels."""
-    unstored = _attention_scores(nodes) if fused_attention else set()
+    unstored = _attention_scores(nodes, storage)
     kernel: dict[ir.Node, ir.Node] = {}  # each node's last node in the same kernel
     for node in reversed(nodes):
         kernel[node] = node
@@ -61,11 +64,13 @@ def _readers(value: ir.Value) -> list[ir.Node]:
     return [node for node in value.consumers() if standard_op(node) not in SHAPE_READERS]
 
 
-def _attention_scores(nodes: Sequence[ir.Node]) -> set[ir.Value]:
-    """The tensors between the two products of each `softmax(q @ k) @ v`."""
+def _attention_scores(nodes: Sequence[ir.Node], storage: Storage) -> set[ir.Value]:
+    """The tensors between the two products of each `softmax(q @ k) @ v` that has a fused kernel: in 16 bits alone."""
     found: set[ir.Value] = set()
     for node in nodes:
-        if standard_op(node) == "MatMul":
+        query = node.inputs[0] if standard_op(node) == "MatMul" else None
+        shape = None if query is None else static_shape(query)
+        if shape and shape[-1] <= _LARGEST_FUSED_HEAD and storage.float_bytes(query) == 2:
             found.update(_scores_after(node.outputs[0]))
     return found
 
@@ -83,7 +88,7 @@ def _scores_after(first: ir.Value) -> list[ir.Value]:
             op_type = standard_op(reader)
             if op_type == "MatMul":
                 products += 1
-            elif op_type == "Softmax" or op_type in ELEMENTWISE | VIEWS:
+            elif op_type == "Softmax" or op_type in _SCALING_AND_MASKING:
                 softmaxes += op_type == "Softmax"
                 scores.append(reader.outputs[0])
             else:

@@ -26,6 +26,7 @@ from enginesmith_shared.analysis.graphs import (
 )
 from enginesmith_shared.errors import InputError
 from enginesmith_shared.graph_signature import declared_shape, graph_inputs
+from enginesmith_shared.sparse.estimates import register_operators
 
 InputShapes = Mapping[str, Sequence[int | str]]
 InputValues = Mapping[str, Sequence[int]]
@@ -83,6 +84,7 @@ class Inference:
     """Holds a private copy of a model, `model`, whose tensors have the shapes of the latest `run`."""
 
     def __init__(self, model: ir.Model) -> None:
+        register_operators(model)
         try:
             self.model = flat_copy(model, keep=is_registered)
         except ValueError as error:

@@ -31,7 +31,7 @@ class Peak:
 def find_peak(graph: ir.Graph, storage: Storage, device: Device) -> Peak:
     """Nodes run in the graph's order, and a tensor's memory is free again once its last reader has run."""
     nodes = [node for node in live_nodes(graph) if not storage.constants.issuperset(node.outputs)]
-    unstored = unstored_tensors(nodes, fused_attention=storage.float_bytes == 2) if device == "gpu" else set()
+    unstored = unstored_tensors(nodes, storage) if device == "gpu" else set()
     homes = _homes(nodes, unstored)
     last_read = _last_reads(nodes, unstored, homes)
     outputs = {homes.get(value, value) for value in graph.outputs}
@@ -40,20 +40,20 @@ def find_peak(graph: ir.Graph, storage: Storage, device: Device) -> Peak:
     dying: dict[int, list[int]] = {}  # by step, the sizes of the buffers that it is the last to read
     for step, node in enumerate(nodes):
         for value in node.outputs:
-            if value in unstored or value in homes:
+            if value in unstored or value in homes or value in outputs:
                 continue
             size = storage.bytes_of(value)
             overwrites = standard_op(node) in ELEMENTWISE and size in dying.get(step, ())
-            if value in outputs:
-                continue
             end = last_read.get(value, step)
             changes[step + overwrites] += size
             changes[end + 1] -= size
             dying.setdefault(end, []).append(size)
 
-    moments = zip(itertools.accumulate(changes), nodes, strict=False)
-    peaks = (Peak(live, _scratch(node, storage, device), node) for live, node in moments)
-    return max(peaks, key=lambda peak: peak.total, default=Peak())
+    def moment(live: int, node: ir.Node) -> Peak:
+        is_fused_product = standard_op(node) == "MatMul" and not unstored.isdisjoint([*node.inputs, *node.outputs])
+        return Peak(live, 0 if is_fused_product else _scratch(node, storage, device), node)
+
+    return max(map(moment, itertools.accumulate(changes), nodes), key=lambda peak: peak.total, default=Peak())
 
 
 def _homes(nodes: list[ir.Node], unstored: set[ir.Value]) -> dict[ir.Value, ir.Value]:
@@ -86,8 +86,7 @@ def _scratch(node: ir.Node, storage: Storage, device: Device) -> int:
     inputs = [None if value is None else static_shape(value) for value in node.inputs]
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     outputs = [static_shape(value) for value in node.outputs]
-    first_type = next((value.dtype for value in node.inputs if value is not None), None)
-    item_bytes = 2 if first_type in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) else storage.float_bytes
+    item_bytes = storage.float_bytes(next(iter(node.inputs), None))
     try:
         size = int(fn(device, Operands(inputs, outputs, attributes, item_bytes)))
         if size < 0:

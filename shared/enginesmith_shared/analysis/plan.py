@@ -19,6 +19,9 @@ from enginesmith_shared.manifest import MemoryFigures
 from enginesmith_shared.signature import Signature, Step
 from enginesmith_shared.targets import Backend, Precision
 
+RTX_WORKSPACE = 8_192_000
+"""The bytes that TensorRT for RTX sets aside, once, in an engine with a convolution or a matrix product of any size."""
+_WORKSPACE_USERS = ("Attention", "Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN")
 _log = logging.getLogger("enginesmith.analysis")
 
 
@@ -31,6 +34,8 @@ class Planner:
         self._backend = backend
         self._device: Device = "gpu" if backend in ("tensorrt", "rtx") else "cpu"
         self._unsized: dict[str, UnsizedTensor] = {}
+        multiplies = any(node.op_type in _WORKSPACE_USERS for node in all_nodes(self.inference.model.graph))
+        self._workspace = RTX_WORKSPACE if backend == "rtx" and multiplies else 0
 
     def use(self, inputs: InputShapes, sizes: Mapping[str, int], values: InputValues | None = None) -> MemoryUse:
         """`sizes` gives the symbols of `inputs` their values. What depends on any other symbol is left out."""
@@ -45,8 +50,8 @@ class Planner:
         return MemoryUse(
             weights=weights,
             activations=peak.activations + io,
-            scratch=peak.scratch,
-            peak=weights + io + peak.total,
+            scratch=peak.scratch + self._workspace,
+            peak=weights + io + peak.total + self._workspace,
             io=io,
             sizes=dict(sizes),
             peak_node=node_ref(peak.node) if peak.node and peak.total + io else None,

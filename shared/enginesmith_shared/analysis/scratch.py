@@ -1,7 +1,7 @@
 """Scratch estimators for standard operators: the buffers that their usual algorithms need.
 
-GPU convolutions and matrix products are tiled in on-chip memory, and TensorRT picks kernels that fit whatever
-workspace there is, so they are not charged any.
+GPU convolutions are tiled in on-chip memory, and TensorRT picks kernels that fit whatever workspace there is, so they
+are not charged any.
 """
 
 from __future__ import annotations
@@ -12,6 +12,8 @@ from enginesmith_shared.analysis.dims import Expr
 from enginesmith_shared.analysis.dispatch import Device, Operands, register_memory_fn
 
 _INDEX_BYTES = 8
+_ROW_ALIGNMENT = 16
+"""Bytes. Tensor cores load each row of a matrix in pieces of this size."""
 
 
 @register_memory_fn("", "Conv")
@@ -36,6 +38,14 @@ def columns_to_fold(device: Device, inputs: Operands) -> Expr:
 def packed_matrix(device: Device, inputs: Operands) -> Expr:
     """One right-hand matrix at a time is packed in the order that the kernel reads it."""
     return math.prod(inputs[1][-2:]) * inputs.item_bytes
+
+
+@register_memory_fn("", "MatMul", device="gpu")
+def aligned_operands(device: Device, inputs: Operands) -> Expr:
+    """Where the shared axis is not aligned, both operands are copied with padding. A free axis may not be."""
+    if inputs[0][-1] * inputs.item_bytes % _ROW_ALIGNMENT == 0:
+        return 0
+    return (math.prod(inputs[0]) + math.prod(inputs[1])) * inputs.item_bytes
 
 
 @register_memory_fn("", "Attention", device="gpu")

@@ -10,6 +10,7 @@ from enginesmith_shared.analysis.graphs import RANDOM, SHAPE_READERS, all_nodes,
 from enginesmith_shared.targets import Backend, Precision
 
 _QUANTIZED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_SIXTEEN_BITS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 class Storage:
@@ -27,10 +28,10 @@ class Storage:
             if self._is_folded(node):
                 self.constants.update(node.outputs)
 
-    @property
-    def float_bytes(self) -> int:
-        """Of an element while it is computed with. ONNX Runtime widens 16-bit floats on a CPU."""
-        return 2 if self._precision in ("fp16", "bf16") and self._backend != "cpu" else 4
+    def float_bytes(self, value: ir.Value | None) -> int:
+        """Of an element while `value` is computed with. ONNX Runtime widens 16-bit floats on a CPU."""
+        is_narrow = self._precision in ("fp16", "bf16") or (value is not None and value.dtype in _SIXTEEN_BITS)
+        return 2 if is_narrow and self._backend != "cpu" else 4
 
     def weight_bytes(self) -> int:
         return sum(self.bytes_of(value) for value in self._weights if value.uses() or value.is_graph_output())
@@ -55,7 +56,7 @@ class Storage:
             return 32
         if self._precision == "int8":
             return 8 if all(standard_op(node) in _QUANTIZED and index < 2 for node, index in value.uses()) else 32
-        return 16 if is_weight and self._precision != "fp32" else 8 * self.float_bytes
+        return 16 if is_weight and self._precision != "fp32" else 8 * self.float_bytes(value)
 
     def _is_folded(self, node: ir.Node) -> bool:
         """A node that makes much from little, such as `Range` or `Expand`, is left to run."""

@@ -126,15 +126,19 @@ def opset_limit(opset: int, target: Target) -> Limit | None:
 
 
 def precision_limits(model: ir.Model, target: Target, precision: Precision) -> Iterator[Limit]:
-    """Of GPUs before Ampere. Never certain, since the model may hold no tensor of the type."""
-    if target.sm is None or target.sm >= 80:
-        return
-    if precision == "bf16":
+    """Never certain, since the tensors in question may have another type than the precision's."""
+    before_ampere = target.sm is not None and target.sm < 80
+    if precision == "bf16" and before_ampere:
         yield Limit(f"sm_{target.sm} has no bf16", "use --precision fp16", certain=False)
-    has_product = any(node.op_type in ("Gemm", "MatMul") for node in model.graph.all_nodes())
-    if precision == "fp32" and target.backend == "rtx" and has_product:
+    if precision != "fp32" or target.backend != "rtx":
+        return
+    op_types = {node.op_type for node in model.graph.all_nodes()}
+    if before_ampere and op_types & {"Gemm", "MatMul"}:
         problem = f"TensorRT for RTX has no float32 matrix product on sm_{target.sm}"
         yield Limit(problem, f"use --precision fp16, or compile for sm_{target.sm}", certain=False)
+    if "Attention" in op_types:
+        problem = "TensorRT for RTX has no float32 kernel for the Attention operator"
+        yield Limit(problem, "use --precision fp16, or export at opset 20", certain=False)
 
 
 def _is_before(target: Target, release: tuple[int, int]) -> bool:
