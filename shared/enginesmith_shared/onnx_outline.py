@@ -14,13 +14,13 @@ import onnx
 from google.protobuf.message import DecodeError
 
 _KEPT_BYTES = 4096  # shapes, axes and scalars, which shape inference reads
-_GRAPH, _INITIALIZER = 7, 5
-_TENSOR_DATA = {4, 5, 7, 9, 10, 11}  # float, int32, int64, raw, double and uint64 data
+_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
+_TENSOR_DATA = {4, 5, 7, 10, 11}  # float, int32, int64, double and uint64 data
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 
 
 def read_outline(path: Path) -> onnx.ModelProto:
-    """The model, with each large embedded initializer reduced to its name, type and shape."""
+    """The model, with each large embedded initializer reduced to its name, type, shape and place in the file."""
     model = onnx.ModelProto()
     with path.open("rb") as file:
         for number, start, body, end in _fields(file, 0, path.stat().st_size):
@@ -37,12 +37,16 @@ def read_outline(path: Path) -> onnx.ModelProto:
 
 
 def _read_tensor(file: BinaryIO, start: int, end: int, tensor: onnx.TensorProto, location: str) -> None:
-    for number, field_start, _, field_end in _fields(file, start, end):
-        if number not in _TENSOR_DATA:
+    extent = {}
+    for number, field_start, body, field_end in _fields(file, start, end):
+        if number == _RAW_DATA:
+            extent = {"offset": body, "length": field_end - body}
+        elif number not in _TENSOR_DATA:
             tensor.MergeFromString(_read(file, field_start, field_end))
     if tensor.data_location != onnx.TensorProto.EXTERNAL:
         tensor.data_location = onnx.TensorProto.EXTERNAL
-        tensor.external_data.add(key="location", value=location)
+        for key, value in {"location": location, **extent}.items():
+            tensor.external_data.add(key=key, value=str(value))
 
 
 def _fields(file: BinaryIO, start: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
