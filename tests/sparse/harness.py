@@ -6,15 +6,17 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
+
+from enginesmith import prepare
+from enginesmith_runtime.session import Session
+from enginesmith_shared.api import BuildOptions
+from enginesmith_shared.onnx_files import load_onnx, save_onnx
+from enginesmith_shared.sparse import lower
+from enginesmith_worker.build import build_bundle
+from enginesmith_worker.build_request import BuildRequest
 
 spconv = pytest.importorskip("spconv.pytorch")
-
-import torch  # noqa: E402
-
-from enginesmith import prepare  # noqa: E402
-from enginesmith_runtime.session import Session  # noqa: E402
-from enginesmith_shared.onnx_files import load_onnx, save_onnx  # noqa: E402
-from enginesmith_shared.sparse import lower  # noqa: E402
 
 SHAPE = (9, 14, 12)
 FREE = ("0:0=0..400@N", "1:0=0..400@N")
@@ -50,6 +52,13 @@ def prepare_module(folder, module, frames, dims=FREE, **options):
         return prepare(folder / "case.py", *outputs, dynamic_dim=dims, **options)
     finally:
         del sys.modules["sparse_case"]
+
+
+def build(prepared, folder, target, precision="fp32", npz=None):
+    options = BuildOptions(target=target, precision=precision, benchmark=False, profile_layers=False, keep_onnx=True)
+    request = BuildRequest(onnx=prepared.onnx, npz=npz, options=options, output=folder / "model.tgz")
+    build_bundle(request, lambda stage: None)
+    return request.output
 
 
 class Forms:

@@ -10,14 +10,11 @@ import torch
 from enginesmith import Engine, prepare
 from enginesmith.export.model_file import open_model_file
 from enginesmith_shared.analysis.support import find_unsupported
-from enginesmith_shared.api import BuildOptions
 from enginesmith_shared.bundle import unpack_bundle
 from enginesmith_shared.onnx_files import load_onnx
 from enginesmith_shared.targets import parse_target
-from enginesmith_worker.build import build_bundle
-from enginesmith_worker.build_request import BuildRequest
 from examples.lidar.sweeps import generate_sweep, voxelize
-from tests.sparse.harness import flat, plain_spconv
+from tests.sparse.harness import build, flat, plain_spconv
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
 
@@ -36,13 +33,6 @@ def prepared(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lidar")
     dims = ["features:0=1..4000..20000@N", "coords:0=1..4000..20000@N"]
     return prepare(MODEL, folder / "m.onnx", folder / "m.npz", folder / "ref.npz", dynamic_dim=dims)
-
-
-def build(prepared, folder, target, precision="fp32"):
-    options = BuildOptions(target=target, precision=precision, benchmark=False, profile_layers=False, keep_onnx=True)
-    request = BuildRequest(onnx=prepared.onnx, npz=None, options=options, output=folder / "model.tgz")
-    build_bundle(request, lambda stage: None)
-    return request.output
 
 
 def test_the_cpu_engine_matches_spconv_on_a_sweep_it_has_not_seen(prepared, tmp_path):

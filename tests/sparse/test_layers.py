@@ -5,8 +5,9 @@ import pytest
 import torch
 from torch import nn
 
+from enginesmith import Engine
 from enginesmith_shared.errors import ExportError, InvalidValueError
-from tests.sparse.harness import SHAPE, Forms, Net, frame, prepare_module, spconv
+from tests.sparse.harness import SHAPE, Forms, Net, build, frame, prepare_module, spconv
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
 
@@ -68,6 +69,21 @@ def test_every_layer_matches_spconv_row_for_row(batched, voxels):
 def test_a_sparse_tensor_is_returned_as_features_and_indices(batched):
     names = [spec.name for spec in batched.result.signature.outputs]
     assert names == ["top.features", "top.indices", "low.features", "low.indices", "pooled", "grown", "map"]
+
+
+def test_tensorrt_builds_every_layer(batched, tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    assert build(batched.result, tmp_path, "rtx").exists()
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 1e-2), ("int8", 0.2)])
+def test_a_lower_precision_leaves_the_coordinates_exact(batched, tmp_path, precision, tolerance):
+    with Engine(build(batched.result, tmp_path, "cpu", precision, batched.result.npz)) as engine:
+        for arrays in (frame(150, batch=2), frame(0)):
+            expected = batched.run(*arrays)[0]
+            for name, got in engine.run(*arrays).items():
+                allowed = tolerance * np.linalg.norm(expected[name]) if got.dtype.kind == "f" else 0
+                assert np.linalg.norm(got - expected[name]) <= allowed, name
 
 
 def test_an_empty_frame_gives_no_rows_and_zeros(batched):
@@ -167,3 +183,14 @@ def test_a_grid_with_more_cells_than_int32_holds(tmp_path):
 def test_an_unsupported_layer_is_refused_by_name(tmp_path, layer, expected):
     with pytest.raises(ExportError, match=expected):
         prepare_module(tmp_path, Net(lambda net, x: net.odd(x), odd=spconv.SparseSequential(layer())), [frame(20)])
+
+
+def test_features_and_coordinates_must_share_a_symbol(tmp_path):
+    net = Net(lambda net, voxels: net.conv(voxels).features, conv=spconv.SubMConv3d(4, 4, 3))
+    with pytest.raises(ExportError, match="tie their free axes"):
+        prepare_module(tmp_path, net, [frame(20)], ["0:0=1..50", "1:0=1..50"])
+
+
+def test_a_coordinate_that_dense_cannot_place_is_refused_at_prepare(tmp_path):
+    with pytest.raises(ExportError, match=r"that dense\(\) takes are outside the grid \[2, 2, 2\]"):
+        prepare_module(tmp_path, Net(lambda net, voxels: voxels.dense(), (2, 2, 2)), [frame(20)], ())

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 from enginesmith_shared.errors import ExportError, InvalidValueError
-from tests.sparse.harness import Forms, Net, frame, prepare_module, spconv
+from tests.sparse.harness import Forms, Net, build, frame, prepare_module, spconv
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
 
@@ -49,21 +49,18 @@ USES = {
     "numbered": lambda rows, indices: torch.arange(rows.shape[0]),
     "ends": lambda rows, indices: rows[0] + rows[-1],
     "top": lambda rows, indices: (-rows[:, 0]).topk(3).values,
-    "selected": lambda rows, indices: rows[indices[:, 0] == 1],
-    "by_batch": lambda rows, indices: torch.zeros(2, 4).index_add_(0, indices[:, 0].long(), rows),
-    "by_batch_max": lambda rows, indices: torch.zeros(2, 4).scatter_reduce(
-        0, indices[:, :1].long().expand(-1, 4), rows, "amax"
-    ),
     "looked_up": lambda rows, indices: torch.arange(12.0)[indices[:, 0].long() * 11],
     "quotient": lambda rows, indices: indices[:, 1] // (indices[:, 0] + 1),
     "one_hot": lambda rows, indices: functional.one_hot(indices[:, 0].long(), 2).float().T @ rows,
+    "group_norm": lambda rows, indices: functional.group_norm(rows * 9, 1),
+    "unbiased_std": lambda rows, indices: rows.std(0),
     "scattered": scattered,
     "cleared": first_channel_cleared,
 }
 
 
 def down():
-    """Its padding rows hold values far above and its real rows values below 9, so a leak shows in any statistic."""
+    """Its padding rows hold its bias, so a leak shows in a sum too."""
     torch.manual_seed(0)
     conv = spconv.SparseConv3d(4, 4, 3, 2, 1)
     nn.init.constant_(conv.bias, 0.5)
@@ -87,6 +84,22 @@ def uses(tmp_path_factory):
 @pytest.mark.parametrize("voxels", [4, 21, 200])
 def test_padding_shows_in_no_result(uses, voxels):
     uses.assert_match_spconv(*frame(voxels, batch=2, seed=2))
+
+
+def test_tensorrt_builds_every_protected_use(uses, tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    assert build(uses.result, tmp_path, "rtx").exists()
+
+
+def test_masks_and_accumulating_scatters_see_only_real_rows(tmp_path):
+    """Apart from the others, since TensorRT for RTX builds none of these."""
+
+    def use(rows, indices):
+        batch = indices[:, 0].long()
+        largest = torch.zeros(2, 4).scatter_reduce(0, batch[:, None].expand(-1, 4), rows, "amax")
+        return rows[indices[:, 1] == 0], torch.zeros(2, 4).index_add_(0, batch, rows), largest
+
+    Forms(tmp_path, after_down(use), [frame(60, batch=2)], ()).assert_match_spconv(*frame(60, batch=2, seed=1))
 
 
 def test_reading_past_the_real_rows_is_an_error(tmp_path):
