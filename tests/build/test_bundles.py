@@ -1,6 +1,7 @@
 """Ordinary and awkward ONNX files, through both real builders."""
 
 import logging
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,6 +12,7 @@ from enginesmith_runtime.engine import Engine
 from enginesmith_shared import onnx_files
 from enginesmith_shared.errors import BuildError, InputError, InvalidShapeError
 from enginesmith_worker.builders import local_targets
+from enginesmith_worker.onnx_runtime import open_session, session_options
 from tests.build.helpers import TARGETS, Files, build, error_of, matrix, needs_rtx, normal, outputs_of, save
 from tests.support.models import parse_model, point_inputs, prepare_points
 
@@ -160,6 +162,14 @@ def test_a_refused_operator_is_named_by_its_node_and_nothing_is_written(tmp_path
         build(save(tmp_path, model, {"x": X}), target, precision)
     assert str(tmp_path) not in str(refusal.value)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["source.npz", "source.onnx"]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_is_not_blamed_on_the_model(tmp_path):
+    options = session_options()
+    options.optimized_model_filepath = "/dev/full"
+    with pytest.raises(OSError, match="could not write the engine"):
+        open_session(prepare_points(tmp_path).onnx, options)
 
 
 def test_a_symbolic_axis_needs_a_range_or_an_npz(tmp_path):

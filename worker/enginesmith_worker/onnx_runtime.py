@@ -30,6 +30,8 @@ def open_session(graph: Path, options: Any) -> Any:
         reason = plain_reason(error)
         if "bad_alloc" in reason or "Failed to allocate" in reason:
             raise MemoryError(reason) from error
+        if "serialization failed" in reason or "Failed to write" in reason:  # the machine's fault, not the model's
+            raise OSError(f"ONNX Runtime could not write the engine, as on a full disk: {reason}") from error
         raise BuildError(
             f"ONNX Runtime refused the graph{_unknown_operator_node(graph, reason)}: {reason}",
             "replace that operator in the model, or export the model again",
