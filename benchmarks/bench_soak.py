@@ -21,7 +21,7 @@ from tests.support.servers import Minio, Postgres, Redis
 
 JOBS = 200
 CLIENTS = 12
-SECONDS_BETWEEN_KILLS = (1.0, 5.0)
+SECONDS_BETWEEN_KILLS = (0.5, 3.0)
 LIMIT_SECONDS = 600
 
 
@@ -43,7 +43,7 @@ def kill_at_random(fleet: Fleet, redis: Redis, stop: threading.Event) -> Counter
         else:
             victim = chance.choice(fleet.workers if kind == "worker" else fleet.gateways)
             victim.kill()
-            victim.start(wait=False)
+            victim.start()  # waiting for it keeps a slow machine from being killed faster than it starts
         kills[kind] += 1
     return kills
 
@@ -52,7 +52,7 @@ def kill_a_child(fleet: Fleet) -> bool:
     for worker in fleet.workers:
         with suppress(psutil.NoSuchProcess):
             for forker in psutil.Process(worker.process.pid).children():
-                for child in forker.children() if worker.ready_line in worker.output() else ():
+                for child in forker.children():
                     child.kill()
                     return True
     return False

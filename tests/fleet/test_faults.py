@@ -211,6 +211,20 @@ def test_a_cached_bundle_that_is_damaged_or_gone_is_built_again(fleet, tmp_path,
     assert_right_bundle(model, tmp_path / "again.tgz")
 
 
+def test_a_full_disk_on_one_worker_sends_the_job_to_the_other(fleet, tmp_path):
+    client, (sick, healthy) = fleet.client(), fleet.workers
+    blocker, model = scripted_model(tmp_path / "a", hold=True), scripted_model(tmp_path / "b", padding=10 * MEGABYTE)
+    first = submit(client, blocker)
+    blocker.wait_for_start()
+    if holder(fleet, first) is sick:
+        sick, healthy = healthy, sick
+    with full_disk(sick.process.pid):
+        job = submit(client, model)
+        wait_until(lambda: client.job(job.id).attempts, "the worker with the full disk to take the job")
+        blocker.release()
+        assert assert_built_once(client, job, model).worker == healthy.name
+
+
 def test_a_full_disk_on_the_workers_is_a_clear_error_and_passes(fleet, tmp_path):
     client, model = fleet.client(), scripted_model(tmp_path, padding=10 * MEGABYTE)
     with full_disk(*(worker.process.pid for worker in fleet.workers)), pytest.raises(BuildError) as raised:

@@ -115,6 +115,7 @@ def test_a_job_that_no_worker_takes_waits_only_if_asked_to(fleet, tmp_path):
         (["--gpu", "97"], {}, "there is no GPU 97"),
         ([], {"plugins": "no_such_plugin"}, "No module named 'no_such_plugin'"),
         ([], {"build_seconds": "soon"}, "ENGINESMITH_BUILD_SECONDS"),
+        (["--name", "two\nlines"], {}, "cannot name a worker"),
         ([], {"broker_url": ""}, "ENGINESMITH_BROKER_URL"),
     ],
 )

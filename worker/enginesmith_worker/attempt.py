@@ -35,18 +35,23 @@ class Attempts:
     supervisor: Supervisor
     gpu: int | None = None
 
-    def run(self, held: HeldLease) -> None:
-        """Whatever goes wrong becomes the job's error; only a gateway that stays away makes this raise."""
+    def run(self, held: HeldLease) -> bool:
+        """Whatever goes wrong becomes the job's error; only a gateway that stays away makes this raise.
+
+        Returns whether the build failed in a way that may be this worker's fault.
+        """
         about = {"job_id": held.lease.job_id, "attempt": held.lease.attempt, "target": held.lease.spec.target}
         log.info("build started", extra=about)
         with ExitStack() as files:
             outcome = self._outcome(held, files)
             if held.stop.is_set() or not held.finish(**outcome):
                 log.warning("build dropped: it was cancelled, or its lease has ended", extra=about)
-            elif error := outcome.get("error"):
-                log.warning("build failed: %s", error.message, extra=about | {"code": error.code})
-            else:
-                log.info("build succeeded", extra=about)
+                return False
+        if error := outcome.get("error"):
+            log.warning("build failed: %s", error.message, extra=about | {"code": error.code})
+        else:
+            log.info("build succeeded", extra=about)
+        return bool(outcome.get("retry"))
 
     def _outcome(self, held: HeldLease, files: ExitStack) -> Outcome:
         try:

@@ -9,7 +9,10 @@ from typing import Any
 import psutil
 
 from enginesmith_shared import environment
+from enginesmith_shared.errors import InputError
 from enginesmith_shared.targets import parse_target
+
+_NAME_LETTERS = 100
 
 
 @dataclass(frozen=True)
@@ -49,5 +52,7 @@ class WorkerSettings:
             "lock_folder": Path(environment.text("LOCK_DIR") or "/tmp"),
         }
         values |= {name: value for name, value in flags.items() if value is not None}
+        if (name := values["name"]) and (len(name) > _NAME_LETTERS or not name.isprintable()):
+            raise InputError(f"{name!r} cannot name a worker", f"use up to {_NAME_LETTERS} printable characters")
         wanted = tuple(str(parse_target(each)) for listed in targets for each in listed.split(","))
         return cls(server=server, broker_url=broker_url, targets=wanted, **values)

@@ -166,9 +166,12 @@ class Worker:
             if held.lease.spec.target == "cpu":
                 turn.close()
             self._held = held
-            if not self._aborted.is_set():
-                with held:
-                    self._attempts.run(held)
+            if self._aborted.is_set():
+                return False
+            with held:
+                perhaps_our_fault = self._attempts.run(held)
+        if perhaps_our_fault:
+            self._draining.wait(self._pause)  # so that a healthy worker gets the next attempt
         return True
 
     def _claim(self) -> HeldLease | None:
