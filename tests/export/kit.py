@@ -1,5 +1,6 @@
 """Model files written from a few lines, and a check of the prepared graph that does not rely on prepare's own."""
 
+import importlib.util
 import runpy
 import textwrap
 from dataclasses import dataclass, field
@@ -72,6 +73,18 @@ class Case:
                 assert [each.shape for each in actual.values()] == [np.shape(each) for each in expected], size
                 for got, want in zip(actual.values(), expected, strict=True):
                     np.testing.assert_allclose(got, want, rtol=1e-4, atol=5e-5, err_msg=f"size {size}")
+
+
+def assert_tensorrt_parses(path):
+    """Where tensorrt_rtx installs. Its parser needs no GPU."""
+    if importlib.util.find_spec("tensorrt_rtx"):
+        import tensorrt_rtx as trt
+
+        logger = trt.Logger(trt.Logger.INTERNAL_ERROR)
+        builder = trt.Builder(logger)
+        network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+        parser = trt.OnnxParser(network, logger)
+        assert parser.parse_from_file(str(path)), [str(parser.get_error(n)) for n in range(parser.num_errors)]
 
 
 def outputs_in(folder):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.export.kit import Case
+from tests.export.kit import Case, assert_tensorrt_parses
 
 SEQUENCE = {
     "dims": "0:0=1..4 0:1=1..40",
@@ -43,7 +43,7 @@ CASES = {
         "return x.sum(0) / len(x), x.reshape(n * 3) / math.sqrt(n) + float(n), x * np.log(n), x[: max(1, n // 2)]"
     ),
     "tensors made from sizes": Case(
-        "n = x.shape[0]\nreturn torch.cdist(x, x) + torch.eye(n), torch.linspace(-1, 1, n), x.chunk(2), x[:10]",
+        "n = x.shape[0]\nreturn torch.cdist(x, x + 9) + torch.eye(n), torch.linspace(-1, 1, n), x.chunk(2), x[:10]",
         dims="0:0=2..32",
         sizes=[2, 3, 13, 32],
     ),
@@ -52,12 +52,13 @@ CASES = {
         **IMAGE,
     ),
     "padding that the example does not need": Case(
-        "missing = -x.shape[0] % 4\nif missing:\n    x = F.pad(x, (0, 0, 0, missing))\nreturn x.reshape(-1, 4, 3).sum(1)"
+        "if missing := -x.shape[0] % 4:\n    x = F.pad(x, (0, 0, 0, missing))\nreturn x.reshape(-1, 4, 3).sum(1)"
     ),
     "a branch whose sides agree": Case("return x + x if x.shape[0] > 8 else x * 2"),
     "training mode, an edited input and a counter": Case(
         "self.calls += 1\nx -= 0.5\nx[:, 0] = 1\nreturn self.body(x)",
-        init="self.body = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout())\nself.register_buffer('calls', torch.zeros(1))",
+        init="self.body = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout())\n"
+        "self.register_buffer('calls', torch.zeros(1))",
     ),
     "an empty example, and outputs sized by data": Case(
         "return x[x[:, 0] > 0], x.masked_select(x > 0), x.sum(0)", dims="0:0=0..32", example=(0,), sizes=[0, 1, 32]
@@ -85,6 +86,8 @@ def test_the_graph_is_right_across_the_range(name, tmp_path):
     CASES[name].assert_right(result)
     assert result.skipped == ()
     assert result.signature.steps == {}
+    if "sized by data" not in name:  # tensorrt_rtx has no NonZero
+        assert_tensorrt_parses(result.onnx)
 
 
 def test_outputs_are_named_by_their_keys_and_fields(tmp_path):

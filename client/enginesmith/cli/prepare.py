@@ -1,5 +1,7 @@
 """`enginesmith prepare`."""
 
+import atexit
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -63,3 +65,4 @@ def command(
     for text in (*result.notices, *result.skipped):
         terminal.notice(text)
     terminal.result(summary(result))
+    atexit.register(gc.freeze)  # or Python spends a second searching PyTorch's objects for garbage on its way out

@@ -202,13 +202,13 @@ class Proof:
             for _, answer in self._answers([witness.point]):
                 with suppress(CapacityExceededError):  # not calibrated on, and an engine raises just as loudly
                     checker.check_witness(witness, answer)
-        self._sweep(checker)
+        self._sweep(checker, required=0 if trace.guards() else len(self._example))
 
-    def _sweep(self, checker: Checker) -> None:
-        """The example's neighbours come first. They reveal a step where no guard does, so they are always tried."""
+    def _sweep(self, checker: Checker, required: int) -> None:
+        """The example's neighbours come first. With no guards only they reveal a step, so then they are `required`."""
         deadline = time.perf_counter() + _SWEEP_SECONDS
         for number, point in enumerate(sweep_points(self._signature)):
-            if number >= len(self._example):
+            if number >= required:
                 if time.perf_counter() > deadline:
                     return
                 if self._trials.expected_seconds(point.sizes) > _SWEEP_SECONDS / 4:
