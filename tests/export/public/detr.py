@@ -1,0 +1,32 @@
+"""The checkpoint's backbone is laid out for timm. This loads it into transformers' own ResNet, which needs no timm."""
+
+import re
+
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
+
+DYNAMIC_DIMS = ["0:0=1..2@batch", "0:2=128..480@H", "0:3=128..640@W"]
+PARTS = {"conv": "convolution", "bn": "normalization", "0": "convolution", "1": "normalization"}
+
+
+def renamed(key):
+    key = re.sub(r"model\.(conv|bn)1\.", lambda m: f"model.embedder.embedder.{PARTS[m[1]]}.", key)
+    key = re.sub(r"\.layer(\d)\.", lambda m: f".encoder.stages.{int(m[1]) - 1}.layers.", key)
+    key = re.sub(r"\.(conv|bn)(\d)\.", lambda m: f".layer.{int(m[2]) - 1}.{PARTS[m[1]]}.", key)
+    return re.sub(r"\.downsample\.(\d)\.", lambda m: f".shortcut.{PARTS[m[1]]}.", key)
+
+
+def get_model():
+    weights = load_file(hf_hub_download("facebook/detr-resnet-50", "model.safetensors"))
+    config = DetrConfig(backbone_config=ResNetConfig(out_features=["stage4"]), num_labels=91)
+    model, loading = DetrForObjectDetection.from_pretrained(
+        None, config=config, state_dict={renamed(key): each for key, each in weights.items()}, output_loading_info=True
+    )
+    assert not loading["missing_keys"], loading["missing_keys"]
+    return model
+
+
+def get_fwd_args():
+    return (torch.randn(1, 3, 240, 320),)
