@@ -23,6 +23,6 @@ def rows(folder: Path) -> Iterator[Row]:
         "`Engine::run` with its shapes, data and output, MiniLM at 1 x 32, C++",
         f"a bare ONNX Runtime {version} call",
         ours / theirs,
-        f"{ours * 1000:.3f} ms against {theirs * 1000:.3f} ms, on 1 thread, median of {ROUNDS}",
+        f"{ours * 1000:.3f} ms against {theirs * 1000:.3f} ms of CPU time, on 1 thread, median of {ROUNDS}",
         at_most=1.03,
     )

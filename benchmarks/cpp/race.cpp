@@ -1,10 +1,10 @@
-// race BUNDLE ONNX TOKENS ROUNDS: prints the median seconds of a run through Engine and of a bare ONNX Runtime call,
-// taken in turn on one thread. The model takes int64 inputs of shape [1, TOKENS], and its first output is float.
+// race BUNDLE ONNX TOKENS ROUNDS: prints the median CPU seconds of a run through Engine and of a bare ONNX Runtime
+// call, taken in turn on one thread. The model takes int64 inputs of shape [1, TOKENS], and its first output is float.
 #include <enginesmith/engine.h>
 #include <onnxruntime_cxx_api.h>
 
 #include <algorithm>
-#include <chrono>
+#include <ctime>
 #include <iostream>
 
 using namespace enginesmith;
@@ -25,9 +25,9 @@ std::vector<const char*> namesOf(const std::vector<TensorInfo>& tensors) {
 
 template <typename Call>
 double seconds(const Call& call) {
-    const auto start = std::chrono::steady_clock::now();
+    const std::clock_t start = std::clock();
     call();
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    return static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
 }
 
 double median(std::vector<double> times) {

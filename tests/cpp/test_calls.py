@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from tests.cpp.bundles import gives, packed, takes
-from tests.cpp.native import Refusal
+from tests.cpp.native import NativeEngine, Refusal, call
 from tests.support.models import point_inputs
+from tests.support.tools import need
 
 
 def refusal(action, *args):
@@ -76,3 +77,20 @@ def test_without_onnx_runtime_ranges_still_answer(native, points, tmp_path):
     native.open(points.bundle, 0, tmp_path / "absent.so")
     assert native.input_dims_range("gains") == [(1, 64), (1, 1)]
     assert refusal(native.call, "load").startswith("ERROR_MISSING_BACKEND: ONNX Runtime cannot be loaded")
+
+
+def test_telemetry_is_off_before_the_library_loads(build, points, tmp_path, monkeypatch):
+    source, library, seen = tmp_path / "witness.cpp", tmp_path / "witness.so", tmp_path / "seen"
+    source.write_text(f"""
+        #include <stdio.h>
+        #include <stdlib.h>
+        __attribute__((constructor)) static void witness() {{
+            FILE* file = fopen("{seen}", "w");
+            fprintf(file, "%s", getenv("ORT_DISABLE_TELEMETRY"));
+            fclose(file);
+        }}""")
+    call(need("c++"), "-shared", "-fPIC", source, "-o", library)
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    with NativeEngine(build.driver, tmp_path) as native:
+        native.open(points.bundle, 0, library)
+    assert seen.read_text() == "1"

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <deque>
 #include <fstream>
+#include <string_view>
 
 #include "../backend.h"
 #include "binding.h"
@@ -12,6 +13,14 @@
 
 namespace enginesmith {
 namespace {
+
+#ifdef TRT_MAJOR_RTX
+constexpr std::string_view HEADERS = "rtx";
+#else
+constexpr std::string_view HEADERS = "tensorrt";
+#endif
+static_assert(HEADERS == ENGINESMITH_TENSORRT_BACKEND,
+              "the headers of one TensorRT were found with the other's library");
 
 std::vector<char> readFile(const std::string& path) {
     std::ifstream file(path, std::ios::binary | std::ios::ate);
