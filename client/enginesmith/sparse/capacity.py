@@ -89,7 +89,8 @@ def reached_cells(coords: Array, window: Window, grid: Grid) -> Array:
     for column, (axis, size) in enumerate(zip(window.axes(), grid.shape, strict=True), start=1):
         shifts = np.arange(axis.kernel)[:, None] * axis.dilation - axis.padding
         if axis.transposed:
-            moved, remainder = cells[:, column] * axis.stride + shifts, 0
+            moved = cells[:, column] * axis.stride + shifts
+            remainder = np.zeros_like(moved)
         else:
             moved, remainder = np.divmod(cells[:, column] - shifts, axis.stride)
         applies = (remainder == 0) & (moved >= 0) & (moved < size)

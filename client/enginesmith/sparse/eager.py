@@ -16,7 +16,7 @@ from spconv.pytorch.pool import SparseMaxPool
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from enginesmith.sparse.layers import DENSE, LayerNames, check_convolution, patched
+from enginesmith.sparse.layers import DENSE, LayerNames, Patch, check_convolution, patched
 from enginesmith_shared.errors import ExportError
 from enginesmith_shared.npz import Array
 from enginesmith_shared.sparse.geometry import Grid
@@ -77,7 +77,7 @@ def reference_run(root: nn.Module, names: LayerNames, on_visit: Callable[[Visit]
             if isinstance(layer, SparseConvolutionBase | SparseMaxPool):
                 stack.callback(setattr, layer, "algo", layer.algo)
                 layer.algo = spconv.ConvAlgo.Native  # a CUDA build defaults to one that needs a GPU
-        patches = [
+        patches: list[Patch] = [
             (SparseConvolutionBase, "_conv_forward", convolve),
             (SparseMaxPool, "forward", pool),
             (spconv.SparseConvTensor, "dense", dense),
@@ -93,7 +93,7 @@ class _ZeroWhenEmpty(TorchDispatchMode):
     """The mean, maximum and minimum of no voxels are zero, as in the engine. PyTorch gives NaN or raises."""
 
     def __init__(self, stack: ExitStack) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._stack: ExitStack | None = stack
 
     def start(self) -> None:

@@ -29,7 +29,7 @@ _ALIGNED = "add tensors that have the same voxels, with AddTable or replace_feat
 
 class LayerNames:
     def __init__(self, root: nn.Module) -> None:
-        self._paths = {module: path for path, module in root.named_modules() if path}
+        self._paths: dict[nn.Module, str] = {module: path for path, module in root.named_modules() if path}
 
     def __call__(self, layer: nn.Module) -> str:
         return self._paths.get(layer, type(layer).__name__)

@@ -53,8 +53,8 @@ class Cloud:
         rows, coords = chosen
         resized = {name: inputs[name].take(rows, axis) for name, axis in self.axes.items()}
         for name, column, coordinate in self.columns:
-            by_row = np.moveaxis(resized[name], self.axes[name], 0)
-            by_row[(slice(None), *np.unravel_index(column, by_row.shape[1:]))] = coords[:, coordinate]
+            by_column = np.atleast_2d(np.moveaxis(resized[name], self.axes[name], -1))
+            by_column[np.unravel_index(column, by_column.shape[:-1])] = coords[:, coordinate]
         return {name: array for name, array in resized.items() if array.shape == dense[name].shape}
 
 
@@ -75,7 +75,7 @@ def find_clouds(frames: Sequence[tuple[Arrays, Sequence[Visit]]], signature: Sig
 
 
 def _row_axes(seen: Sequence[tuple[Arrays, Visit]], signature: Signature) -> dict[str, int]:
-    axes = {}
+    axes: dict[str, int] = {}
     for spec in signature.inputs:
         for axis in sorted(range(len(spec.shape)), key=lambda axis: isinstance(spec.shape[axis], int)):
             eligible = axis == 0 or isinstance(spec.shape[axis], str)

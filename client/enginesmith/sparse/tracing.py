@@ -18,7 +18,7 @@ from spconv.pytorch.pool import SparseMaxPool
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from enginesmith.sparse.batch_reads import Place, ReplayReads
-from enginesmith.sparse.layers import DENSE, LayerNames, output_shape, patched, window_of
+from enginesmith.sparse.layers import DENSE, LayerNames, Patch, output_shape, patched, window_of
 from enginesmith_shared.errors import ExportError
 from enginesmith_shared.sparse.geometry import Grid, Window
 from enginesmith_shared.sparse.operators import DOMAIN, VERSION, attributes_for
@@ -49,7 +49,7 @@ class _Route:
 def sparse_trace(names: LayerNames, batch_reads: Mapping[Place, int], largest_batch: int) -> Iterator[None]:
     reads = ReplayReads(batch_reads)
     tracer = _Tracer(names, reads, largest_batch)
-    patches = [
+    patches: list[Patch] = [
         (SparseConvolutionBase, "_conv_forward", tracer.convolve),
         (SparseMaxPool, "forward", tracer.pool),
         (spconv.SparseConvTensor, "dense", tracer.dense),

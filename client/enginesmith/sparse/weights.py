@@ -28,7 +28,7 @@ def arrange_weights(graph: ir.Graph, node: ir.Node, writer: Writer) -> None:
         while name in graph.initializers:  # a layer that is called twice
             name += "_"
         tensor = ir.tensor(np.ascontiguousarray(array, dtype.numpy()), name=name)
-        value = ir.Value(name=tensor.name, shape=tensor.shape, type=ir.TensorType(dtype), const_value=tensor)
+        value = ir.Value(name=tensor.name, shape=ir.Shape(array.shape), type=ir.TensorType(dtype), const_value=tensor)
         graph.register_initializer(value)
         node.replace_input_with(index, value)
 

@@ -115,7 +115,7 @@ def _substitute(old: ir.Value, new: ir.Value) -> None:
 def _function(node: ir.Node, kind: str, opset: int) -> ir.Function:
     writer = Writer()
     writer.begin(kind, {})
-    inputs = [ir.Value(name=f"input_{index}", type=value and value.type) for index, value in enumerate(node.inputs)]
+    inputs = [ir.Value(name=f"input_{index}", type=value.type) for index, value in enumerate(node.inputs) if value]
     results = getattr(padded, _BODIES[kind])(*(Tensor(writer, value) for value in inputs), **node_settings(node))
     body = ir.Graph(inputs, [result.value for result in results], nodes=writer.take(), opset_imports={"": opset})
     for value in [*inputs, *(value for each in body for value in each.outputs)]:
