@@ -135,3 +135,11 @@ def test_each_symbol_gets_its_own_step(tmp_path):
     assert [str(profile["H"]) for profile in result.signature.profiles] == ["8..16", "24..64"]
     assert any("axis 0:2: the model takes only multiples of 8" in notice for notice in result.notices)
     case.assert_right(result)
+
+
+def test_a_small_epsilon_survives(tmp_path):
+    case = Case(
+        "return x / (x.square().sum(1, keepdim=True) + 1e-12).sqrt(), (x + 0) * 1",
+        args="(torch.randn(n, 3) * (n == 4),)",
+    )
+    case.assert_right(case.prepare(tmp_path))

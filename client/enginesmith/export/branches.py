@@ -30,7 +30,7 @@ class Witness:
         return self.guard.is_branch and lines[-1].is_users
 
 
-def find_witnesses(trace: Trace, trials: Trials, names: AxisNames, planned: Sequence[Sizes]) -> Iterator[Witness | str]:
+def find_witnesses(trace: Trace, trials: Trials, names: AxisNames) -> Iterator[Witness | str]:
     """A branch that was not taken can hold more branches, so it is traced too, once its witnesses have passed.
 
     A string is a sentence about a branch that could not be traced.
@@ -41,11 +41,13 @@ def find_witnesses(trace: Trace, trials: Trials, names: AxisNames, planned: Sequ
         guards = current.guards()
         for number, guard in enumerate(guards):
             reached = tuple(each.condition for each in guards[: number + 1] if each.is_branch or each is guard)
-            if reached in seen or (not guard.is_branch and any(not guard.holds(sizes) for sizes in planned)):
+            if reached in seen:
                 continue
             seen.add(reached)
             found = witnesses(guard, guards[:number], names.signature, current.sizes)
-            probed = [Witness(Point("guard", sizes), guard) for sizes in (found if guard.is_branch else found[:2])]
+            if not guard.is_branch:  # it picks a kernel or states a requirement, and the nearest size shows which
+                found = found[:1]
+            probed = [Witness(Point("guard", sizes), guard) for sizes in found]
             yield from probed
             if guard.is_branch and probed and _may_hide_more(probed):
                 traces += 1

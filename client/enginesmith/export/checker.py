@@ -57,6 +57,8 @@ class Checker:
     def check_witness(self, witness: Witness, answer: Answer) -> None:
         """Beyond a branch, any error well above rounding means other maths."""
         sizes = witness.point.sizes
+        if not witness.guard.is_branch and self._trials.key(sizes) in self.checked:
+            return
         difference = self._comparison.difference(answer, self._rounding if witness.guard.is_branch else None)
         if not difference and witness.own_code:
             difference = self._loud_difference(answer)

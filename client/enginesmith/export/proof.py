@@ -191,11 +191,10 @@ class Proof:
         self._skipped.setdefault(self._trials.key(point.sizes), text)
 
     def _check_range(self, checker: Checker, trace: Trace) -> None:
-        points = self._points()
-        for point, answer in self._answers(points):
+        for point, answer in self._answers(self._points()):
             if self._trials.key(point.sizes) not in checker.checked:
                 checker.check(point.sizes, answer)
-        for witness in find_witnesses(trace, self._trials, self._names, [point.sizes for point in points]):
+        for witness in find_witnesses(trace, self._trials, self._names):
             if isinstance(witness, str):
                 self._skipped[witness] = witness
                 continue

@@ -23,6 +23,7 @@ from enginesmith.export.axes import AxisNames, Sizes, all_ranges
 from enginesmith.export.extension import Extension
 from enginesmith.export.guards import Guard, evaluate
 from enginesmith.export.layers import exportable_layers
+from enginesmith.export.rewrites import exact_rewrites
 from enginesmith.export.source import Trace
 from enginesmith.export.symbolic_python import Namespace, symbolic_python
 from enginesmith.export.tensors import Arguments, flatten_outputs
@@ -153,7 +154,7 @@ class TorchTrace(Trace):
 
     def to_onnx(self, signature: Signature) -> tuple[ir.Model, Signature]:
         try:
-            with _quietly():
+            with _quietly(), exact_rewrites():
                 converted = torch.onnx.export(self._program, dynamo=True, opset_version=OPSET, verbose=False)
         except Exception as error:
             raise export_errors.conversion_error(error, self._program, self._names) from error
