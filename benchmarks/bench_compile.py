@@ -5,14 +5,18 @@ from __future__ import annotations
 import itertools
 import subprocess
 import sys
+import time
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from shutil import copyfile
+from statistics import median
 
 import onnx
 
 from benchmarks.measure import Row, alternate, seconds
+from enginesmith_shared.api import Job
+from enginesmith_shared.bundle import read_manifest
 from enginesmith_shared.graph_signature import resolve_model
 from enginesmith_shared.onnx_files import load_onnx
 from examples.resnet50 import DYNAMIC_DIMS
@@ -61,6 +65,19 @@ def unseen_copies(model: Path, npz: Path, folder: Path, number: int) -> None:
         archive.comment = b"copy %d" % number
 
 
+def split(job: Job, began: float, taken: float, bundle: Path) -> dict[str, float]:
+    """Where the seconds of one first compile went."""
+    build_seconds = read_manifest(bundle).build_seconds
+    assert job.started_at and job.finished_at and build_seconds
+    started, finished = job.started_at.timestamp(), job.finished_at.timestamp()
+    return {
+        "start, checks and upload": started - began,
+        "passes and builder": build_seconds,
+        "fetch, graph check, pack and store": finished - started - build_seconds,
+        "download": began + taken - finished,
+    }
+
+
 def rows(folder: Path) -> Iterator[Row]:
     model, npz = prepare_resnet(folder)
     by_hand = polygraphy_command(model, npz, folder / "by-hand.engine")
@@ -71,14 +88,20 @@ def rows(folder: Path) -> Iterator[Row]:
         files = ["--onnx", folder / "model.onnx", "--npz", folder / "model.npz", "--output", folder / "model.tgz"]
         command = [BIN / "enginesmith", "compile", "--arch-spec", "rtx", "--server", fleet.url, *files]
 
+        client, phases = fleet.client(), []
+
         def first() -> float:
             unseen_copies(model, npz, folder, next(numbers))
-            return run(*command)
+            began = time.time()
+            taken = run(*command)
+            phases.append(split(client.jobs(limit=1)[0], began, taken, folder / "model.tgz"))
+            return taken
 
         peer, fresh, cached = alternate(lambda: run(*by_hand), first, lambda: run(*command), rounds=ROUNDS)
-        assert [job.cached for job in fleet.client().jobs()] == [True, False] * (ROUNDS + 1)
+        assert [job.cached for job in client.jobs()] == [True, False] * (ROUNDS + 1)
     against = "`polygraphy convert`, same builder and profile"
     work = "First `compile` of ResNet-50 for `rtx`, through a gateway, Redis and a worker"
-    yield Row(work, against, fresh / peer, f"{fresh:.2f} s, {peer:.2f} s", at_most=1.75)
+    profile = ", ".join(f"{name} {median(each[name] for each in phases[1:]):.2f} s" for name in phases[0])
+    yield Row(work, against, fresh / peer, f"{fresh:.2f} s ({profile}), {peer:.2f} s", at_most=1.75)
     work = "The same again, from the cache, with download"
     yield Row(work, against, cached / peer, f"{cached:.2f} s, {peer:.2f} s", at_most=0.4)

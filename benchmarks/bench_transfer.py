@@ -32,7 +32,7 @@ def write_lookup_model(folder: Path, size: int) -> Path:
     generator = np.random.default_rng(size)
     with (folder / "table.bin").open("wb") as file:
         for _ in range(rows // 1000):
-            file.write(generator.standard_normal((1000, COLUMNS), np.float32))
+            file.write(generator.random((1000, COLUMNS), np.float32))
     onnx.save(model, folder / "model.onnx")
     return folder / "model.onnx"
 
@@ -54,11 +54,15 @@ def peaks(folder: Path, size: int) -> tuple[int, int]:
         fleet.worker("--target", "cpu")
         command = [*ENGINESMITH, "compile", "--arch-spec", "cpu", "--onnx", model, "--output", bundle]
         client_peak = 0
-        with subprocess.Popen([*command, "--server", fleet.url, "--json"], stdout=subprocess.DEVNULL) as client:
+        with (
+            (folder / "client.log").open("w") as log,
+            subprocess.Popen([*command, "--server", fleet.url], stdout=log, stderr=log) as client,
+        ):
             while client.poll() is None:
                 client_peak = max(client_peak, peak_bytes(client.pid))
                 time.sleep(0.01)
-        assert client.returncode == 0 and bundle.stat().st_size > 0.8 * size
+        assert client.returncode == 0, (folder / "client.log").read_text()
+        assert bundle.stat().st_size > 0.8 * size
         return client_peak, sum(peak_bytes(each.pid) for each in [gateway, *gateway.children(recursive=True)])
 
 

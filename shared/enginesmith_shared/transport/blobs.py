@@ -127,8 +127,9 @@ class _Download:
                 for chunk in response.iter_raw():
                     batch += chunk
                     if len(batch) >= CHUNK_BYTES:
-                        self._on_bytes(storing.result())
+                        done = storing.result() + len(batch)
                         storing, batch = storer.submit(self._store, batch), bytearray()
+                        self._on_bytes(done)
             finally:
                 storing.result()
                 self._on_bytes(self._store(batch))
