@@ -56,6 +56,19 @@ def test_a_size_may_be_an_argument(body):
     check(body, one=ints(1))
 
 
+@pytest.mark.parametrize(
+    "node",
+    ["MaxPool<kernel_shape=[3], strides=[2], ceil_mode=1>(x)",
+     "MaxPool<kernel_shape=[2], strides=[3], pads=[1, 1], dilations=[2], ceil_mode=1>(x)",
+     "AveragePool<kernel_shape=[2], strides=[2], pads=[1, 1], ceil_mode=1>(x)",
+     'Resize(x, "", scales)'],
+)  # fmt: skip
+def test_lengths_are_rounded_as_a_runtime_rounds_them(node):
+    text = f"g (float[1, 1, N] x) => (float[?, ?, ?] y) {{ y = {node} }}"
+    runs = [({"N": size}, {"x": zeros(1, 1, size)}) for size in (5, 6, 7, 10, 40)]
+    assert_shapes_are_real(parse_model(text, 22, scales=np.float32([1, 1, 0.7])), {"x": (1, 1, "N")}, runs)
+
+
 def test_a_size_that_goes_through_floats_is_found_in_numbers():
     body = "f = Cast<to=1>(n) r = Sqrt(f) c = Ceil(r) s = Cast<to=7>(c) y = ConstantOfShape(s)"
     check(body, symbolic=False)
@@ -84,6 +97,13 @@ def test_a_function_is_looked_into():
 def test_an_unknown_operator_has_the_shape_that_the_file_declares():
     model = parse_with_domains("g (float[N] x) => (float[?, ?] y) <float[N, 3] t> { t = my.Mystery(x) y = Relu(t) }")
     assert infer_shapes(model, {"x": (5,)})["y"] == (5, 3)
+
+
+@pytest.mark.parametrize("name", ["9**9**9", "1/0", "a b", "unk__3"])
+def test_a_declared_axis_that_says_nothing_usable_is_unknown(name):
+    model = parse_with_domains("g (float[N] x) => (float[?] y) { y = my.Mystery(x) }")
+    model.graph.outputs[0].shape = ir.Shape([name])
+    assert infer_shapes(model, {"x": (5,)})["y"] == (None,)
 
 
 def test_stale_shapes_in_the_file_are_not_believed_and_the_model_is_left_alone():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Collection
 from pathlib import Path
 
 from enginesmith.inspection.budget import interpolated_budget
@@ -10,9 +12,12 @@ from enginesmith_shared.analysis.records import POINTS, Finding
 from enginesmith_shared.bundle import unpack_bundle
 from enginesmith_shared.errors import InputError
 from enginesmith_shared.manifest import Manifest
+from enginesmith_shared.signature import OutputSpec
 from enginesmith_shared.targets import Precision, Target
 
 _USE_THE_MODEL = "inspect the ONNX file that it was built from"
+_NAME = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")
+"""In an expression, a word that is not a function."""
 
 
 def inspect_bundle(path: Path, target: Target | None, precision: Precision | None, budget: int | None) -> Inspection:
@@ -26,7 +31,7 @@ def inspect_bundle(path: Path, target: Target | None, precision: Precision | Non
         target=manifest.target,
         precision=manifest.precision,
         inputs=inputs_of(manifest),
-        outputs=tuple(Output(name=spec.name, dtype=spec.dtype, shape=spec.shape) for spec in manifest.outputs),
+        outputs=tuple(_output(spec, manifest.profiles[0]) for spec in manifest.outputs),
         profiles=profiles_of(manifest),
         memory={point: getattr(plan, point) for point in POINTS} if plan else None,
         unsized=plan.unsized if plan else (),
@@ -35,6 +40,15 @@ def inspect_bundle(path: Path, target: Target | None, precision: Precision | Non
         unsupported=None if target is None else _other_target(manifest, target),
         notices=() if plan else (f"the bundle records no memory plan; {_USE_THE_MODEL}",),
     )
+
+
+def _output(spec: OutputSpec, symbols: Collection[str]) -> Output:
+    """As the exporter declared it, but for the names that it made up for sizes that data sets."""
+
+    def known(axis: int | str | None) -> int | str | None:
+        return axis if all(name in symbols for name in _NAME.findall(str(axis))) else None
+
+    return Output(name=spec.name, dtype=spec.dtype, shape=spec.shape and tuple(map(known, spec.shape)))
 
 
 def _other_target(manifest: Manifest, target: Target) -> tuple[Finding, ...]:

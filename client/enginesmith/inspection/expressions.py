@@ -50,6 +50,8 @@ def _never_negative(expr: Expr, ranges: Mapping[str, Range]) -> bool:
 def _one_floor(argument: Expr) -> Expr:
     """Dividing twice, rounding down each time, is one division."""
     numerator, denominator = sympy.fraction(sympy.together(argument))
+    if denominator == 1:
+        return numerator
     inner = _as_division(numerator) if denominator.is_Integer else None
     return sympy.floor(argument if inner is None else sympy.expand(inner / denominator))
 

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_shape_inference import ShapeInferenceContext, infer_symbolic_shapes
 
 from enginesmith_shared.analysis.arithmetic import follow_sizes
+from enginesmith_shared.analysis.corrections import correct_shapes
 from enginesmith_shared.analysis.dims import Expr, substitute, symbols_in, to_dim, to_expr
 from enginesmith_shared.analysis.dispatch import is_registered, shape_fn
 from enginesmith_shared.analysis.folding import SMALL_ELEMENTS, fold, is_small
@@ -30,6 +31,7 @@ from enginesmith_shared.sparse.estimates import register_operators
 
 InputShapes = Mapping[str, Sequence[int | str]]
 InputValues = Mapping[str, Sequence[int]]
+_LONGEST_EXPRESSION = 240
 
 
 @dataclass(frozen=True)
@@ -156,6 +158,7 @@ class Inference:
                 failure = self._infer_node(ctx, node)
             for value in node.outputs:
                 value.type = value.type or self._declared[value][1]
+                _forget_long_expressions(ctx, value)
                 if value.name and not self._is_sized(value):
                     self.losses[value] = self._loss(node, failure)
 
@@ -165,7 +168,8 @@ class Inference:
         try:
             if fn is not None:
                 fn(ctx, node)
-                if _is_the_librarys(fn):
+                if standard_op(node) and _is_the_librarys(fn):
+                    correct_shapes(ctx, node)
                     follow_sizes(ctx, node)
                     _take_known_branch(node, self.model)
             elif node.op_identifier() in self.model.functions or standard_op(node):
@@ -204,7 +208,8 @@ class Inference:
             try:
                 if isinstance(dim, ir.SymbolicDim) and dim.value in self._declared_sizes:
                     return to_dim(self._declared_sizes[dim.value])
-                if symbols_in(to_expr(dim)) <= self._declared_sizes.keys():
+                # Computing a power, such as 9**9**9, can take for ever.
+                if "**" not in str(dim) and symbols_in(to_expr(dim)) <= self._declared_sizes.keys():
                     return to_dim(substitute(dim, self._declared_sizes))
             except ValueError:
                 pass
@@ -242,13 +247,21 @@ class Inference:
         return Loss("unknown", f"{node_ref(node)}: {failure or 'its size could not be worked out'}")
 
 
+def _forget_long_expressions(ctx: _Context, value: ir.Value) -> None:
+    """Crops of crops double an expression each time, and nobody could read the result. Plans use numbers alone."""
+    if value.shape is not None and any(len(str(dim)) > _LONGEST_EXPRESSION for dim in value.shape):
+        value.shape = ir.Shape(
+            ctx.new_symbolic_dim() if len(str(dim)) > _LONGEST_EXPRESSION else dim for dim in value.shape
+        )
+
+
 def _is_the_librarys(fn: object) -> bool:
     return getattr(fn, "__module__", "").startswith("onnx_shape_inference")
 
 
 def _take_known_branch(node: ir.Node, model: ir.Model) -> None:
     """An `If` on a size gives the shapes of the branch that runs."""
-    condition = node.inputs[0] if standard_op(node) == "If" else None
+    condition = node.inputs[0] if node.op_type == "If" else None
     if condition is None:
         return
     fold(condition, model)
