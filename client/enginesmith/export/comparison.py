@@ -36,7 +36,7 @@ class Comparison:
     def __init__(self, path: Path, signature: Signature, stacks: Mapping[str, Sequence[blame.Line]]) -> None:
         self._signature = signature
         self._stacks = stacks
-        is_half = any(spec.dtype == "float16" for spec in (*signature.inputs, *signature.outputs))
+        is_half = "float16" in [spec.dtype for spec in signature.inputs] + [spec.dtype for spec in signature.outputs]
         self._tolerance = TOLERANCES["fp16" if is_half else "fp32"]
         self.last_rel_l2 = 0.0
         self.near_ties: set[str] = set()

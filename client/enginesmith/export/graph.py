@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -19,8 +20,9 @@ _WRAPPER = re.compile(r"^model(\.|$)")
 
 
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    for owner in (model.graph, *model.functions.values()):
-        yield from ir.traversal.RecursiveGraphIterator(owner)
+    yield from model.graph.all_nodes()
+    for function in model.functions.values():
+        yield from function.all_nodes()
 
 
 def all_values(model: ir.Model) -> Iterator[ir.Value]:
@@ -86,7 +88,8 @@ def tidy(model: ir.Model) -> dict[str, tuple[blame.Line, ...]]:
             if module:
                 node.metadata_props[MODULE_KEY] = module
         stacks[str(node.name)] = node_stack(node)
-    for holder in (model, *model.graphs(), *model.functions.values(), *all_nodes(model), *all_values(model)):
+    holders: list[Any] = [model, *model.graphs(), *model.functions.values(), *all_nodes(model), *all_values(model)]
+    for holder in holders:
         for key in [key for key in holder.metadata_props if key.startswith(_EXPORTER_KEYS)]:
             del holder.metadata_props[key]
     for node in all_nodes(model):

@@ -31,7 +31,8 @@ def _per_axis(rank: int, size: Any) -> list[Any]:
 def _windows(length: Any, count: int) -> Tensor:
     """Whether each of `length` positions lies in each of an adaptive pooling's `count` windows."""
     position, window = torch.arange(length).unsqueeze(1), torch.arange(count)
-    return ((position + 1) * count > window * length) & (position * count < (window + 1) * length)
+    inside: Tensor = ((position + 1) * count > window * length) & (position * count < (window + 1) * length)
+    return inside
 
 
 def _adaptive_average(rank: int, input: Tensor, output_size: Any) -> Any:

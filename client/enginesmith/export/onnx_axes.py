@@ -30,8 +30,8 @@ def tie_declared_axes(model: ir.Model, axes: FreeAxes, example: Shapes) -> list[
     notices = []
     for index, name, dim, axis in declared:
         shape = axes.shapes[name]
-        if isinstance(shape[dim], int) and (symbol := freed.get((axis, example[name][dim]))):
-            axes.shapes[name] = (*shape[:dim], symbol, *shape[dim + 1 :])
+        if isinstance(shape[dim], int) and (tied := freed.get((axis, example[name][dim]))):
+            axes.shapes[name] = (*shape[:dim], tied, *shape[dim + 1 :])
             notices.append(f"{axis_label(index, name, dim)} is named {axis} like a freed axis, so it is tied to it")
     return notices
 
