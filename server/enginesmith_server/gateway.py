@@ -34,15 +34,18 @@ class Gateway:
         self.submissions = Submissions(settings, self.database, self.vault, self.doorbell, self.circle)
         self.dispatch = Dispatch(settings, self.database, self.vault, self.doorbell, self.circle)
         self._stopping = threading.Event()
+        self._chores: list[threading.Thread] = []
 
     def start(self) -> None:
         self.doorbell.start()
         self._repeat(self.sweep, recovery.sweep_seconds(self.settings))
-        self._repeat(self._clean, retention.period_seconds(self.settings))
+        self._repeat(self.apply_retention, retention.period_seconds(self.settings))
 
     def stop(self) -> None:
         self._stopping.set()
         self.doorbell.stop()
+        for chore in self._chores:
+            chore.join(1)  # one that takes longer is safe to cut short
         self.circle.close()
         self.lookups.close()
         self.database.close()
@@ -53,7 +56,7 @@ class Gateway:
             recovery.recover(transaction, self.settings, self.circle)
         self.dispatch.ring_idle_workers()
 
-    def _clean(self) -> None:
+    def apply_retention(self) -> None:
         retention.apply_retention_if_due(self.database, self.vault.store, self.settings)
 
     def _repeat(self, chore: Callable[[], None], seconds: float) -> None:
@@ -65,8 +68,9 @@ class Gateway:
                     failing = False
                 except Exception as error:  # the database or the store will be back
                     if not failing:
-                        log.warning("%s failed, and will be tried again: %s", chore.__name__.strip("_"), error)
+                        log.warning("%s failed, and will be tried again: %s", chore.__name__, error)
                     failing = True
                 self._stopping.wait(seconds)
 
-        threading.Thread(target=run, name=f"gateway-{chore.__name__.strip('_')}", daemon=True).start()
+        self._chores.append(threading.Thread(target=run, name=f"gateway-{chore.__name__}", daemon=True))
+        self._chores[-1].start()

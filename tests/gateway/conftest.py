@@ -1,6 +1,7 @@
 from contextlib import ExitStack
 from dataclasses import replace
 
+import psycopg
 import pytest
 
 from enginesmith_server.settings import Settings
@@ -11,6 +12,12 @@ from tests.support.models import prepare_points
 @pytest.fixture(scope="session")
 def points(tmp_path_factory):
     return prepare_points(tmp_path_factory.mktemp("points"))
+
+
+@pytest.fixture(scope="session")
+def postgres_url(postgres):
+    """Emptied for each test, which is much quicker than a new database."""
+    return postgres.new_database()
 
 
 @pytest.fixture
@@ -28,7 +35,9 @@ def store():
 def settings(request, tmp_path, monkeypatch, database, store):
     settings = Settings(home=tmp_path / "home", lease_seconds=600)
     if database == "postgres":
-        settings = replace(settings, database_url=request.getfixturevalue("postgres").new_database())
+        settings = replace(settings, database_url=request.getfixturevalue("postgres_url"))
+        with psycopg.connect(settings.database_url) as connection:
+            connection.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
     if store == "s3":
         minio = request.getfixturevalue("minio")
         for name, value in minio.environment.items():
