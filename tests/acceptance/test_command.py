@@ -6,16 +6,10 @@ from pathlib import Path
 import pytest
 
 import enginesmith
-from enginesmith.cli import COMMANDS, load_command
+from tests.compatibility.surface import commands
 
 
-def leaves():
-    for name in COMMANDS:
-        subcommands = getattr(load_command(name), "commands", None)
-        yield from [f"{name} {sub}" for sub in subcommands] if subcommands else [name]
-
-
-@pytest.mark.parametrize("command", list(leaves()))
+@pytest.mark.parametrize("command", commands())
 def test_every_command_shows_an_example(cli, command):
     shown = cli(*command.split(), "--help")
     assert shown.returncode == 0
