@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
-from enginesmith_shared.npz import Array, Arrays
+from enginesmith_shared.npz import Array
 from enginesmith_shared.records import Record
-from enginesmith_shared.signature import OutputSpec
 from enginesmith_shared.targets import Precision
 
 
@@ -46,14 +45,7 @@ class Score(Record):
     """Unequal elements, for integers and bools."""
 
 
-def score_outputs(
-    expected: Mapping[str, Array],
-    actual: Mapping[str, Array],
-    tolerance: Tolerance,
-    specs: Sequence[OutputSpec] = (),
-) -> list[Score]:
-    """Score every expected output. `specs` tells which have rows in no fixed order."""
-    expected, actual = _sort_rows(expected, specs), _sort_rows(actual, specs)
+def score_outputs(expected: Mapping[str, Array], actual: Mapping[str, Array], tolerance: Tolerance) -> list[Score]:
     return [
         score(name, want, actual[name], tolerance)
         if name in actual
@@ -116,18 +108,3 @@ def _score_finite(name: str, want: Array, got: Array, tolerance: Tolerance) -> S
     else:
         problem = None
     return Score(name=name, passed=not problem, problem=problem, max_error=worst, rel_l2=rel_l2, cosine=cosine)
-
-
-def _sort_rows(arrays: Mapping[str, Array], specs: Sequence[OutputSpec]) -> Arrays:
-    """Order the rows of each group by its integer members, which hold the coordinates."""
-    result = dict(arrays)
-    for row_group in {spec.row_group for spec in specs if spec.row_group}:
-        members = [spec.name for spec in specs if spec.row_group == row_group and spec.name in arrays]
-        lengths = {arrays[name].shape[:1] for name in members}
-        if len(lengths) != 1 or lengths & {(), (0,)}:
-            continue
-        keys = [arrays[name].reshape(len(arrays[name]), -1) for name in members if _is_exact(arrays[name])]
-        if keys:
-            order = np.lexsort(np.concatenate(keys, axis=1).T[::-1])
-            result |= {name: arrays[name][order] for name in members}
-    return result

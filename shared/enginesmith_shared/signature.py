@@ -82,8 +82,6 @@ class OutputSpec(Record):
     """For people to read; the engine itself reports true sizes. None stands for unknown."""
     rows_from: str | None = None
     """A hidden one-element output that holds the true length of axis 0. The rows after it are padding."""
-    row_group: str | None = None
-    """Outputs of one group list the same rows in no fixed order, so they are compared after sorting."""
 
 
 class Check(Record):

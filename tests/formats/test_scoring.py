@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from enginesmith_shared.scoring import TOLERANCES, score, score_outputs
-from enginesmith_shared.signature import OutputSpec
+from enginesmith_shared.scoring import TOLERANCES, score
 
 NAN, INF = float("nan"), float("inf")
 
@@ -45,12 +44,3 @@ def test_one_wild_value_cannot_hide_in_a_large_output():
     actual = np.ones(1_000_000)
     actual[7] = 1.5
     assert "max error" in fp32_score(np.ones(1_000_000), actual).problem
-
-
-def test_grouped_rows_are_compared_by_coordinate():
-    specs = [OutputSpec(name=name, dtype="", row_group="voxels") for name in ("features", "coords")]
-    expected = {"features": np.array([[1.0], [2.0]]), "coords": np.array([[0, 5], [0, 3]])}
-    reordered = {name: array[::-1] for name, array in expected.items()}
-    assert all(each.passed for each in score_outputs(expected, reordered, TOLERANCES["fp32"], specs))
-    mixed_up = expected | {"coords": reordered["coords"]}
-    assert not score_outputs(expected, mixed_up, TOLERANCES["fp32"], specs)[0].passed

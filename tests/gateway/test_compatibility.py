@@ -1,4 +1,4 @@
-"""What callers and stored databases rely on. The two files that pin them are never made again."""
+"""What callers and stored databases rely on."""
 
 import re
 import sqlite3
@@ -8,22 +8,8 @@ from pathlib import Path
 from enginesmith_server.refusals import STATUS
 from tests.gateway.harness import ok, refused
 
-HERE = Path(__file__).parent
+DATABASE_OF_VERSION_1 = Path(__file__).parents[1] / "compatibility/v1/database.sql"
 TOKEN_IN_VERSION_1 = "not-a-secret"
-
-
-def surface(description):
-    for path, operations in description["paths"].items():
-        for method, operation in operations.items():
-            yield f"{method.upper()} {path}"
-            yield from (f"{method.upper()} {path} {each['name']}" for each in operation.get("parameters", ()))
-    for name, schema in description["components"]["schemas"].items():
-        yield from (f"{name}.{key}" for key in (*schema.get("properties", ()), *schema.get("enum", ())))
-
-
-def test_the_api_keeps_its_routes_parameters_and_keys(service):
-    pinned = set((HERE / "api_version_1.txt").read_text().splitlines())
-    assert pinned - set(surface(ok(service.get("/openapi.json")))) == set()
 
 
 def test_the_manual_has_every_route_and_error_code(service, request):
@@ -36,7 +22,7 @@ def test_the_manual_has_every_route_and_error_code(service, request):
 def test_a_database_of_version_1_still_serves(start, settings):
     settings.home.mkdir()
     with closing(sqlite3.connect(settings.home / "enginesmith.db")) as connection:
-        connection.executescript((HERE / "database_version_1.sql").read_text())
+        connection.executescript(DATABASE_OF_VERSION_1.read_text())
     service = start(retention_days=1e6)
     refused(service.get("/v1/jobs"), 401, "unauthorized")
     service.headers["Authorization"] = f"Bearer {TOKEN_IN_VERSION_1}"

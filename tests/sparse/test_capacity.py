@@ -38,7 +38,7 @@ def test_a_static_capacity_is_the_measured_count_times_the_headroom(tmp_path):
 
 def test_a_dynamic_capacity_follows_the_input_and_overflows_loudly(tmp_path):
     forms = Forms(tmp_path, halving(), [lattice(1)], RANGE, nnz_headroom=9)
-    assert "--nnz-headroom does not apply" in forms.result.report[-1]
+    assert "--nnz-headroom does not apply" in forms.result.notices[-1]
     features, coords = lattice(4)
     forms.assert_match_spconv(features[:3], coords[:3])
     messages = [forms.errors(CapacityExceededError, features[:size], coords[:size]) for size in (100, 512)]

@@ -93,7 +93,7 @@ def hidden_rounding_notices(graph: Graph, widened: Captures, rounded: Captures |
         return []
     precision = graph.plan.precision
     for sample, expected, actual in zip(graph.samples, widened.outputs, rounded.outputs, strict=True):
-        for score in score_outputs(expected, actual, TOLERANCES[precision], graph.signature.outputs):
+        for score in score_outputs(expected, actual, TOLERANCES[precision]):
             if not score.passed:
                 return [
                     f"a GPU rounds each node to {precision}, and would get output {score.name} wrong on the "

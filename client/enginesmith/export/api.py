@@ -86,7 +86,9 @@ def prepare(
         write_reference(staged[2], Reference(stamp.model_id, source.backend, cpu_name(), samples, proven.skipped))
     names = AxisNames(proven.signature, source.positions)
     notices = [*source.notices, *proven.notices, *_step_notices(names)]
-    if source.extension is None and options != ExtensionOptions():
+    if source.extension:
+        notices += source.extension.notices()
+    elif options != ExtensionOptions():
         notices.append(
             "--nnz-headroom and --worst-case-capacity do not apply: they size the spconv layers of a .py file"
         )

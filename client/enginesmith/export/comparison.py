@@ -34,7 +34,6 @@ class Difference:
 
 class Comparison:
     def __init__(self, path: Path, signature: Signature, stacks: Mapping[str, Sequence[blame.Line]]) -> None:
-        self._signature = signature
         self._stacks = stacks
         is_half = "float16" in [spec.dtype for spec in signature.inputs] + [spec.dtype for spec in signature.outputs]
         self._tolerance = TOLERANCES["fp16" if is_half else "fp32"]
@@ -66,7 +65,7 @@ class Comparison:
             return Difference(f"it fails: {failure.text}", failure.stack)
         if list(outputs) != list(answer.outputs):
             return Difference(f"it gives {', '.join(outputs)}, and the model {', '.join(answer.outputs)}")
-        scores = score_outputs(answer.outputs, outputs, self._tolerance_for(rounding), self._signature.outputs)
+        scores = score_outputs(answer.outputs, outputs, self._tolerance_for(rounding))
         for score in scores:
             if not score.passed and not self._is_near_tie(score, answer):
                 return Difference(f"output {score.name}: {score.problem}")

@@ -2,7 +2,7 @@
 
 `Extension` is the dense default, in which every hook does nothing. prepare calls the hooks in this order:
 
-    study -> make_probe (each probe) -> calibrate -> exporting -> finish -> report
+    study -> make_probe (each probe) -> calibrate -> exporting -> finish -> notices, report
 
 Every eager run of the model happens inside `eager`. `exporting` and `finish` are called again when a model has to
 be traced a second time. A hook refuses a model by raising `ExportError`, which reaches the user unchanged.
@@ -63,9 +63,12 @@ class Extension:
         """Complete the exported graph in place, so that ONNX Runtime can run it.
 
         The graph's inputs and outputs already have their final names. Returns `signature` with the checks added
-        and `rows_from` and `row_group` set. An output that it no longer lists is hidden from the user.
+        and `rows_from` set. An output that it no longer lists is hidden from the user.
         """
         return signature
+
+    def notices(self) -> list[str]:
+        return []
 
     def report(self) -> list[str]:
         """Lines for the user, printed after prepare's own."""

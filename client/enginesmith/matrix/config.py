@@ -132,12 +132,12 @@ def _validate(kind: type[T], table: Mapping[str, Any]) -> T:
         return kind.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
-        key = first["loc"][0]
+        key = str(first["loc"][0])
         if key == "models":
             raise InputError("it lists no models", 'give each a [[models]] table, with file = "model.py"') from error
         if first["type"] == "missing":
             raise InputError(f"the key {key!r} is missing", "add it") from error
-        raise InputError(f"{key} = {values[str(key)]!r}: {first['msg']}", f"correct the value of {key}") from error
+        raise InputError(f"{key} = {values[key]!r}: {first['msg']}", f"correct the value of {key}") from error
 
 
 def _key_hint(name: str, kind: type[Options]) -> str:

@@ -93,6 +93,9 @@ class SparseExtension(Extension):
         self._sizing = Sizing(self._options, list(self._visits.values()))
         return wire(model, signature, self._sizing)
 
+    def notices(self) -> list[str]:
+        return self._sizing.notices()
+
     def report(self) -> list[str]:
         return self._sizing.report()
 

@@ -64,9 +64,12 @@ class Sizing:
             header = ["layer", "most seen", *(f"at {size}" for size in sizes)]
             lines.append(f"sparse capacities in rows, by the voxels that {origin.layer} takes ({self._method(origin)})")
             lines += [f"  {line}" for line in terminal.table(header, rows, right=range(1, len(header))).splitlines()]
-        if self._options.nnz_headroom is not None and (reason := self._why_no_headroom()):
-            lines.append(f"notice: --nnz-headroom does not apply, because {reason}")
         return lines
+
+    def notices(self) -> list[str]:
+        if self._options.nnz_headroom is not None and (reason := self._why_no_headroom()):
+            return [f"--nnz-headroom does not apply, because {reason}"]
+        return []
 
     @property
     def _headroom(self) -> float:

@@ -42,7 +42,7 @@ def score_captures(
         if digest not in runs:
             continue
         run, outputs = runs[digest]
-        scores = [] if run.error else score_outputs(expected.outputs, outputs, tolerance, manifest.outputs)
+        scores = [] if run.error else score_outputs(expected.outputs, outputs, tolerance)
         results.append(
             SampleResult(
                 label=expected.sample.label,

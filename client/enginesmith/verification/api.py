@@ -102,7 +102,8 @@ def _runner(captures: Captures) -> Runner:
 def _notices(reference: Reference, evidence: Evidence, scored: Sequence[SampleResult]) -> list[str]:
     notices = [*evidence.manifest.notices, *reference.skipped]
     done = {each.label for each in scored}
-    if evidence.engine and (missed := [each.sample.label for each in reference.samples if each.sample.label not in done]):
+    missed = [each.sample.label for each in reference.samples if each.sample.label not in done]
+    if evidence.engine and missed:
         notices.append(
             f"not scored, because the bundle was not run on them: {', '.join(missed)}. "
             "Compile with the ONNX and npz that prepare wrote to cover the whole range"

@@ -55,4 +55,4 @@ def render_suites(suites: Iterable[tuple[str, Sequence[Case]]]) -> str:
             if case.status:
                 ElementTree.SubElement(test, case.status, message=plain(case.message)).text = plain(case.message)
     ElementTree.indent(root)
-    return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True).decode() + "\n"
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'

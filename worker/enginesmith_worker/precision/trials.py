@@ -45,7 +45,7 @@ class Trials:
         with self._session(kept) as session:
             for sample in samples:
                 actual = session.run(sample.inputs)
-                for score in score_outputs(self._expected[sample.label], actual, tolerance, self._signature.outputs):
+                for score in score_outputs(self._expected[sample.label], actual, tolerance):
                     if not score.passed:
                         return Failure(sample, score)
         return None
