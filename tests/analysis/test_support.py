@@ -129,7 +129,7 @@ def test_an_attribute_is_followed_into_a_function():
         Put <how> (a, i) => (b) { b = ScatterND<reduction: string = @how>(a, i, a) }"""
     for how, expected in (("add", [("operator", True)]), ("none", [])):
         call = f'g (float[4] x, int64[4, 1] i) => (float[4] y) {{ y = my.Put<how="{how}">(x, i) }}'
-        assert findings(parse_with_domains(f"{call} {function}"), "h100") == expected
+        assert findings(parse_with_domains(f"{call} {function}"), "rtx") == expected
 
 
 @pytest.mark.parametrize(("condition", "certain"), [("Cast<to=9>(m)", True), ("Constant<value=bool{1}>()", False)])

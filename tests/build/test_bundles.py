@@ -204,3 +204,15 @@ def test_a_machine_without_a_gpu_announces_no_gpu_target():
     assert announced["cpu"].builder.startswith("ONNX Runtime")
     assert all(name == "cpu" or name.startswith("rtx") for name in announced)
     assert all(each.memory_bytes is None for each in announced.values())
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_scatter_into_repeated_indices_loses_no_term(tmp_path, precision):
+    text = """g (float[2, 4] x, int64[N, 1] at, float[N, 4] u) => (float[2, 4] y) {
+        y = ScatterND<reduction="add">(x, at, u)
+    }"""
+    rows = 2**18
+    frame = {"x": np.zeros((2, 4), np.float32), "at": np.arange(rows)[:, None] % 2, "u": np.full((rows, 4), 2**-5, "f")}
+    bundle = build(save(tmp_path, parse_model(text), frame), "cpu", precision)
+    assert (outputs_of(bundle)[0] == rows / 64).all()
+    assert precision == "fp32" or "accumulate" in bundle.kept["ScatterND_0"]

@@ -93,6 +93,11 @@ def test_a_scatter_loses_the_reduction_that_early_parsers_refuse(tmp_path):
     assert not build(save(tmp_path, parse_model(text, at=np.int64([[2]]))), "rtx").graph.graph.node[0].attribute
 
 
+def test_the_plugins_that_come_with_tensorrt_are_registered(tmp_path, orin):
+    build(prepare_points(tmp_path), "orin", gpu=1)
+    assert "ROIAlign_TRT" in [creator.name for creator in trt.get_plugin_registry().all_creators]
+
+
 def test_a_failed_build_gives_the_reason_that_tensorrt_logged(tmp_path):
     with pytest.raises(BuildError, match=r"could not build the engine.*MatMul_0.*Turing") as failure:
         build(prepare_points(tmp_path), "rtx-sm_75")

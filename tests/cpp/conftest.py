@@ -59,6 +59,9 @@ def _build_stand_in(prefix):
         library.parent.mkdir(exist_ok=True)
         flags = ["-std=c++17", "-shared", "-fPIC", f"-I{prefix}/include", *SANITIZERS]
         call(need("c++"), *flags, source / "device.cpp", "-o", library)
+        plugins = library.with_name("libnvinfer_plugin.so")
+        plugins.unlink(missing_ok=True)
+        plugins.symlink_to(library.name)
     return prefix
 
 

@@ -15,8 +15,8 @@ INPUTS = [takes("points", "float32", "N", 4), REPEATS]
 OUTPUTS = [gives("tiled"), gives("positive"), gives("profile", "int32")]
 PROFILES = [profile(N=(0, 8)), profile(N=(9, 64))]
 LOADING = [
-    "cudaDeviceGetAttribute", "cudaStreamCreateWithFlags", "createInferRuntime", "deserializeCudaEngine",
-    "createExecutionContext",
+    "cudaDeviceGetAttribute", "cudaStreamCreateWithFlags", "createInferRuntime", "initLibNvInferPlugins",
+    "deserializeCudaEngine", "createExecutionContext",
 ]  # fmt: skip
 RUNNING = [
     "cudaGetDevice", "cudaSetDevice", "setOptimizationProfileAsync", "setInputShape", "cudaMallocHost", "cudaMalloc",

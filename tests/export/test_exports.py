@@ -2,6 +2,7 @@
 
 import pytest
 
+from enginesmith.analysis import inspect
 from tests.export.kit import Case, assert_tensorrt_parses
 
 SEQUENCE = {
@@ -53,6 +54,9 @@ CASES = {
     ),
     "padding that the example does not need": Case(
         "if missing := -x.shape[0] % 4:\n    x = F.pad(x, (0, 0, 0, missing))\nreturn x.reshape(-1, 4, 3).sum(1)"
+    ),
+    "squeezing axes that are not of size 1": Case(
+        "return x.squeeze(0), x.squeeze(1), torch.squeeze(x[:, None], (1, 2))", dims="0:0=2..32", sizes=[2, 3, 32]
     ),
     "a branch whose sides agree": Case("return x + x if x.shape[0] > 8 else x * 2"),
     "training mode, an edited input and a counter": Case(
@@ -143,3 +147,17 @@ def test_a_small_epsilon_survives(tmp_path):
         args="(torch.randn(n, 3) * (n == 4),)",
     )
     case.assert_right(case.prepare(tmp_path))
+
+
+def test_sums_into_repeated_indices_lose_no_term(tmp_path):
+    case = Case(
+        "grid = torch.zeros(2, 2, 3).index_put((at, at - 2), x, accumulate=True)\n"
+        "return torch.zeros(2, 3).index_add(0, at, x), grid",
+        parameters="x, at",
+        dims="0:0=0..100000@N 1:0=0..100000@N",
+        args="torch.ones(n, 3), torch.arange(n) % 2",
+        sizes=[0, 1, 100_000],
+    )
+    result = case.prepare(tmp_path)
+    case.assert_right(result)
+    assert not inspect(result.onnx, arch_spec="orin-trt10.3").unsupported

@@ -32,6 +32,7 @@ CASES = {
         "return x.clamp(max=50) if x.shape[0] > 8 else x  # here", says=("size 9", "on large values")
     ),
     "a branch that changes little": Case("return x * 1.0003 if x.shape[0] > 8 else x  # here", says=("size 9",)),
+    "a squeeze that acts at one size": Case("return x.squeeze(0)  # here", says=("axis 0:0", "size 1")),
     "a loop over rows": Case(
         "return sum(x[row] * row for row in range(x.shape[0]))  # here", says=("axis 0:0", "froze it at size 4", STATIC)
     ),

@@ -76,6 +76,12 @@ def test_tensorrt_builds_every_layer(batched, tmp_path):
     assert build(batched.result, tmp_path, "rtx").exists()
 
 
+def test_tensorrt_builds_every_layer_at_a_fixed_size(batched, tmp_path):
+    """Only then does its parser hold each scatter's indices against its table."""
+    pytest.importorskip("tensorrt_rtx")
+    assert build(prepare_module(tmp_path, batched.module, [frame(120, batch=2)], ()), tmp_path, "rtx").exists()
+
+
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 1e-2), ("int8", 0.2)])
 def test_a_lower_precision_leaves_the_coordinates_exact(batched, tmp_path, precision, tolerance):
     with Engine(build(batched.result, tmp_path, "cpu", precision, batched.result.npz)) as engine:

@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -107,6 +107,17 @@ def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Te
     return distances
 
 
+def _squeeze(input: Tensor, dim: Any = None, *more: int, **others: Any) -> Any:
+    """PyTorch leaves an axis alone unless its size is 1, where ONNX fails."""
+    if dim is None or more or others or input.ndim == 0:
+        return NotImplemented
+    dims = dim if isinstance(dim, tuple | list) else [dim]
+    ones = [each for each in dims if guard_or_false(input.shape[each] == 1)]
+    if not ones:  # still a squeeze, so that a refusal at size 1 can point to this line
+        input, ones = input.unsqueeze(0), [0]
+    return torch.ops.aten.squeeze.dims(input, ones)
+
+
 def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
     input, mask = torch.broadcast_tensors(input, mask)
     return input.flatten()[mask.flatten()]
@@ -126,6 +137,7 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
     },
     **dict.fromkeys([torch.chunk, Tensor.chunk], _chunk),
     **dict.fromkeys([torch.masked_select, Tensor.masked_select], _masked_select),
+    **dict.fromkeys([torch.squeeze, Tensor.squeeze], _squeeze),
     functional.scaled_dot_product_attention: _attention,
     torch.cdist: _cdist,
     torch.eye: _eye,

@@ -22,6 +22,7 @@ from enginesmith_shared.npz import Arrays
 from enginesmith_shared.onnx_files import load_onnx, save_onnx
 from enginesmith_shared.ranges import DynamicDim, resolve_dims
 from enginesmith_shared.samples import fit_samples, read_samples
+from enginesmith_shared.scatters import replace_accumulating_scatter_nd
 from enginesmith_shared.signature import MAX_SIZE, Range, Signature, axis_label
 from enginesmith_shared.stamp import STAMP_KEY, read_stamp
 
@@ -83,7 +84,7 @@ class OnnxSource(Source):
             self._session.close()
 
     def _modernise(self) -> None:
-        """Drop the old stamp, stop listing weights among the inputs, and lift an opset that nothing parses now."""
+        """Drop the old stamp, and what runtimes take badly: weights as inputs, an old opset, a racy scatter."""
         model = self._model
         if self._stamp:
             resolve_model(self._file, None)  # refuses a stamp that no longer fits its graph
@@ -100,6 +101,7 @@ class OnnxSource(Source):
         for value in [value for value in model.graph.inputs if value.name in model.graph.initializers]:
             model.graph.inputs.remove(value)
         model.ir_version = max(model.ir_version, 4)  # older files must list them
+        replace_accumulating_scatter_nd(model)
 
     def _from_flags(self, dims: Sequence[DynamicDim]) -> Signature:
         axes = resolve_dims(dims, [self.frames[0].shapes])

@@ -30,6 +30,7 @@ from enginesmith.export.tensors import Arguments, flatten_outputs
 from enginesmith_shared.errors import EnginesmithError, ExportError
 from enginesmith_shared.graph_signature import output_spec
 from enginesmith_shared.npz import Arrays
+from enginesmith_shared.scatters import replace_accumulating_scatter_nd
 from enginesmith_shared.signature import Signature
 
 OPSET = 20
@@ -163,7 +164,9 @@ class TorchTrace(Trace):
         theirs = {str(key): ours.name for key, ours in self._recording.symbols.items()}
         graph.name_interface(model, signature, self._recording.output_names, theirs)
         signature = signature.model_copy(update={"outputs": tuple(map(output_spec, model.graph.outputs))})
-        return model, self._model.extension.finish(model, signature)
+        signature = self._model.extension.finish(model, signature)
+        replace_accumulating_scatter_nd(model)
+        return model, signature
 
     def _count_volumes(self) -> list[Any]:
         volumes = []

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from enginesmith_runtime.trt.library import PRODUCTS, TensorRTLogger, load_tensorrt
+from enginesmith_runtime.trt.library import PRODUCTS, TensorRTLogger, load_tensorrt, register_bundled_plugins
 from enginesmith_shared.extras import require
 from enginesmith_shared.targets import Target, parse_target
 
@@ -25,7 +25,7 @@ def _ask_tensorrt(target: Target, model: str) -> dict[str, Any]:
     builder = trt.Builder(logger.native)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     if target.backend == "tensorrt":
-        trt.init_libnvinfer_plugins(logger.native, "")
+        register_bundled_plugins(trt)
     parser = trt.OnnxParser(network, logger.native)
     if parser.parse_from_file(model):
         return {"parser": name, "errors": []}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -42,6 +43,9 @@ def reference_run(root: nn.Module, names: LayerNames, on_visit: Callable[[Visit]
     """`on_visit` is called before each layer runs."""
     with ExitStack() as stack, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Using a non-tuple sequence")  # spconv's dense() does
+        fx_log = logging.getLogger("torch.fx._symbolic_trace")  # it scolds spconv for asking is_fx_tracing()
+        stack.callback(fx_log.setLevel, fx_log.level)
+        fx_log.setLevel(logging.ERROR)
         zero_when_empty = _ZeroWhenEmpty(stack)
 
         def visit(layer: str, tensor: Any) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import deque
+from functools import cache
 from typing import Any
 
 from enginesmith_shared.errors import IncompatibleEngineError
@@ -52,3 +53,15 @@ class TensorRTLogger:
     def take_errors(self) -> list[str]:
         """The errors since the last call, oldest first."""
         return [self._errors.popleft() for _ in range(len(self._errors))]
+
+
+@cache
+def register_bundled_plugins(trt: Any) -> TensorRTLogger:
+    """Call before parsing or loading: TensorRT does RoiAlign and accumulating scatters with plug-ins of its own.
+
+    The registry keeps its logger for the life of the process, and so does this cache. A failure is left to the model
+    that needs one of them, whose error names it.
+    """
+    logger = TensorRTLogger(trt)
+    trt.init_libnvinfer_plugins(logger.native, "")
+    return logger

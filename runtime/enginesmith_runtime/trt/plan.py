@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from enginesmith_runtime.trt.library import PRODUCTS, TensorRTLogger, load_tensorrt
+from enginesmith_runtime.trt.library import PRODUCTS, TensorRTLogger, load_tensorrt, register_bundled_plugins
 from enginesmith_shared.errors import ExecutionError
 from enginesmith_shared.targets import Backend
 
@@ -19,6 +19,8 @@ class Plan:
         self.is_rtx = backend == "rtx"
         self.logger = TensorRTLogger(self.trt)
         self._runtime = self.trt.Runtime(self.logger.native)
+        if not self.is_rtx:
+            register_bundled_plugins(self.trt)
         self.engine = self.require("load the engine", self._runtime.deserialize_cuda_engine, path.read_bytes())
         # TensorRT for RTX compiles kernels for each context. It keeps neither of these two alive itself.
         self._config: Any = None

@@ -150,10 +150,10 @@ def _argument_limits(node: ir.Node, rtx: bool) -> Iterator[Limit]:
     op_type = node.op_type
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     reduction = attributes.get("reduction") or "none"
-    if reduction != "none" and (op_type == "ScatterND" or (op_type == "ScatterElements" and rtx)):
+    if rtx and reduction != "none" and op_type in ("ScatterElements", "ScatterND"):
         yield Limit(
-            f"TensorRT{' for RTX' * rtx} has no {op_type} with reduction={reduction}",
-            "make the indices unique and scatter without accumulating, or sum with a matmul by a one-hot matrix",
+            f"TensorRT for RTX has no {op_type} with reduction={reduction}",
+            f"make the indices unique, or sum with a matmul by a one-hot matrix; or {_ON_A_GPU}",
         )
     if op_type in ("AveragePool", "LpPool", "MaxPool") and any(step != 1 for step in attributes.get("dilations") or ()):
         yield Limit("TensorRT does not pool with a dilation", "pool strided slices of the input, with dilation 1")

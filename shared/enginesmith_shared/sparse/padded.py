@@ -49,7 +49,7 @@ def resample(coords: Tensor, capacity: Tensor, *, grid: Grid, window: Window, or
 
     Each voxel proposes the cells it reaches, and the proposal that a table keeps for a cell becomes its row.
     """
-    writer, limit = coords.writer, capacity.cast(INT32)
+    limit = capacity.cast(INT32)
     taps = [_taps_to_try(coords.column(index + 1), axis) for index, axis in enumerate(window.axes())]
     proposed = propose(coords, taps, window, grid)
     shape = proposed.op("Shape", dtype=INT64)
@@ -61,11 +61,10 @@ def resample(coords: Tensor, capacity: Tensor, *, grid: Grid, window: Window, or
     rows = rows.where(valid & (rows < limit), limit)  # one spare row takes the rest
 
     tap = outer_sum([each * stride for each, stride in zip(taps, strides_of(window.kernel), strict=True)])
-    tap = tap.op("Expand", shape).reshape(-1).where(valid, 0)
+    tap = tap.op("Expand", shape).reshape(-1).where(rows < limit, 0)
     source = coords.length().arange(1).op("Expand", shape).reshape(-1)
-    links = writer.full((capacity + 1) * window.taps).put(rows * window.taps + tap, source)
-    links = links.reshape(-1, window.taps).slice(0, capacity)
-    cells = writer.full(capacity + 1, -1, keys.dtype).put(rows, keys).slice(0, capacity)
+    links = _scattered(capacity * window.taps, rows * window.taps + tap, source).reshape(-1, window.taps)
+    cells = _scattered(capacity, rows, keys, fill=-1)
     if ordered:
         order = _first_touch_order(links, coords.length(), window.taps)
         links, cells = links.rows(order), cells.pick(order)
@@ -75,7 +74,7 @@ def resample(coords: Tensor, capacity: Tensor, *, grid: Grid, window: Window, or
 def invert(links: Tensor, coords: Tensor) -> list[Tensor]:
     """The map that leads back from a strided layer's output to its input, which had `coords`."""
     ids = links.length().arange(1).unsqueeze(1).op("Expand", links.op("Shape", dtype=INT64))
-    return [links.writer.full((coords.length() + 1).concat(links.length(1))).put(links, ids).slice(1)]
+    return [_scattered(coords.length() + 1, links, ids, links.length(1)).slice(1)]
 
 
 def conv(features: Tensor, links: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
@@ -92,11 +91,20 @@ def dense(features: Tensor, coords: Tensor, batch: Tensor, *, grid: Grid, channe
     cells = batch * math.prod(grid.shape)
     keys = encode(coords, grid.extents, key_type(grid.cells))
     keys = keys.where(_is_real(coords), cells.cast(keys.dtype))
-    rows = coords.length()  # in the table's length too, or TensorRT stores its zeros among the weights
-    ids = coords.writer.full(cells + 1 + rows).put(keys, rows.arange(1)).slice(0, cells)
+    ids = _scattered(cells, keys, coords.length().arange(1))
     result = _by_id(features, ids.reshape(-1, *grid.shape))
     rank = len(grid.extents)
     return [result.op("Transpose", perm=[0, rank, *range(1, rank)]) if channels_first else result]
+
+
+def _scattered(length: Tensor, indices: Tensor, updates: Tensor, *width: Tensor, fill: int = 0) -> Tensor:
+    """`length` rows of `fill` with the updates put in, except those whose index is `length`.
+
+    They are cut from a longer table: TensorRT refuses more indices than rows, and would store a table of a fixed
+    length among the weights.
+    """
+    shape = (length + 1 + indices.length()).concat(*width)
+    return indices.writer.full(shape, fill, updates.dtype).put(indices, updates).slice(0, length)
 
 
 def _padding_row(grid: Grid) -> list[int]:

@@ -4,6 +4,7 @@
 // (int64 [1]). It gives `tiled` (points, repeated), `positive` (their positive elements) and `profile` (int32).
 // Work on a stream happens only when the stream is synchronised. Misuse aborts. The call named by the environment
 // variable STAND_IN_FAILS fails as the real one does.
+#include <NvInferPlugin.h>
 #include <NvInferRuntime.h>
 
 #include <algorithm>
@@ -32,6 +33,7 @@ std::map<const void*, int> places;  // the GPU of each allocation, or HOST
 int currentGpu = 0;
 int liveEngines = 0;
 int liveContexts = 0;
+bool hasPlugins = false;
 nvinfer1::ILogger* logger = nullptr;
 
 void insist(bool condition, const char* rule) {
@@ -132,6 +134,8 @@ int getInferLibMajorVersion() { return 10; }
 int getInferLibMinorVersion() { return 3; }
 int getInferLibPatchVersion() { return 0; }
 
+bool initLibNvInferPlugins(void*, const char*) { return hasPlugins = !refuses(__func__); }
+
 namespace nvinfer1 {
 
 IRuntime* createInferRuntime(ILogger& given) {
@@ -144,6 +148,7 @@ IRuntime::~IRuntime() { insist(liveEngines == 0, "a runtime outlives its engines
 ICudaEngine* IRuntime::deserializeCudaEngine(const void* plan, std::size_t size) {
     if (refuses(__func__, std::string(static_cast<const char*>(plan), size) != "stand-in plan")) return nullptr;
     insist(currentGpu == 1, "the plan is for sm_87");
+    insist(hasPlugins, "the plan uses a plug-in that comes with TensorRT");
     ++liveEngines;
     return new ICudaEngine;
 }

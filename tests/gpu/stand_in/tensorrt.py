@@ -121,6 +121,7 @@ class EngineRtx(Engine11):
 
 class Runtime:
     _machine = _engine_class = _network_of = None
+    _lacks_plugins = False
 
     def __init__(self, logger):
         self._gpu = self._machine.gpu
@@ -134,6 +135,8 @@ class Runtime:
         network = self._network_of(bytes(serialized_engine))
         if network is None:
             raise Refusal("Serialization assertion header.magicTag == kEXPECTED_MAGIC_TAG failed")
+        if self._lacks_plugins:  # as if every plan used one of those that come with TensorRT
+            raise Refusal("Cannot deserialize plugin since corresponding IPluginCreator not found in Plugin Registry")
         return self._engine_class(self, network)
 
 
@@ -152,5 +155,11 @@ def make_module(release, machine, network_of):
     module.__version__ = release.version
     vars(module).update({each.__name__: each for each in COMMON + (RTX_ONLY if release.backend == "rtx" else ())})
     members = {"_machine": machine, "_engine_class": release.engine, "_network_of": staticmethod(network_of)}
-    module.Runtime = type("Runtime", (Runtime,), members)
+    module.Runtime = type("Runtime", (Runtime,), members | {"_lacks_plugins": release.backend == "tensorrt"})
+
+    def init_libnvinfer_plugins(logger, namespace):
+        module.Runtime._lacks_plugins = False
+        return True
+
+    module.init_libnvinfer_plugins = init_libnvinfer_plugins
     return module

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from enginesmith_shared import sparse
+from enginesmith_shared.scatters import replace_accumulating_scatter_nd
 from enginesmith_shared.signature import Signature
 from enginesmith_shared.targets import Backend, Precision
 from enginesmith_worker.passes.attention import drop_needless_nan_guards
@@ -28,11 +29,12 @@ _OLDEST_OPSET: dict[Precision, int] = {
 def normalise(model: ir.Model, signature: Signature, backend: Backend, precision: Precision) -> list[str]:
     """Leaves one sorted graph of named standard operators, ready for `precision`. Returns notices for the user."""
     declare_inputs(model, signature)
+    flatten(model, keep=sparse.DOMAIN)
+    replace_accumulating_scatter_nd(model)  # before the sparse lowering, whose own indices never repeat
     sparse.lower(model, backend, precision)
-    flatten(model)
     if precision != "fp32":
         drop_needless_nan_guards(model)
-        common.RemoveUnusedNodesPass()(model)
+    common.RemoveUnusedNodesPass()(model)
     raise_opset(model, _OLDEST_OPSET[precision])
     common.NameFixPass()(model)
     if backend == "cpu":

@@ -10,10 +10,10 @@ from onnx_ir.passes import common
 from enginesmith_shared.errors import InputError
 
 
-def flatten(model: ir.Model) -> None:
-    """Needs nothing. Leaves no functions and no unused nodes, and the rest in an order that can run."""
+def flatten(model: ir.Model, keep: str | None = None) -> None:
+    """Needs nothing. Leaves no unused nodes, no functions outside the domain `keep`, and an order that can run."""
     if model.functions:
-        common.InlinePass()(model)
+        common.InlinePass(lambda function: function.domain != keep)(model)
     try:
         model.graph.sort()
     except ValueError as error:

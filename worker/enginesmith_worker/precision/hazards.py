@@ -135,6 +135,8 @@ class _Finder:
             total = terms * (1 if op == "Softmax" else source.peak)
             if total * MARGIN > self.largest or terms * MARGIN > self.largest_integer:
                 return f"it adds up {terms} values, to as much as {total:.3g}"
+        if op == "ScatterElements" and node.attributes.get_string("reduction") in ("add", "mul"):
+            return "any number of values may accumulate in one place"
         if op in ("Mish", "Softplus") and 2 * source.peak > math.log(self.largest):
             return f"it takes the exponential of values up to {source.peak:.3g}"
         if op == "Attention":

@@ -1,5 +1,8 @@
 // The backend for TensorRT 10 and 11 and TensorRT for RTX. It uses only calls that all three have.
 #include <NvInferRuntime.h>
+#ifndef TRT_MAJOR_RTX
+#include <NvInferPlugin.h>
+#endif
 
 #include <cstring>
 #include <deque>
@@ -38,6 +41,10 @@ public:
         Logger::shared().take();
         runtime_.reset(trt::createInferRuntime(Logger::shared()));
         require(runtime_ != nullptr, "start");
+#ifndef TRT_MAJOR_RTX
+        // TensorRT does RoiAlign and accumulating scatters with plug-ins of its own.
+        require(initLibNvInferPlugins(static_cast<trt::ILogger*>(&Logger::shared()), ""), "register its plug-ins");
+#endif
         engine_.reset(runtime_->deserializeCudaEngine(plan.data(), plan.size()));
         require(engine_ != nullptr, "load the engine");
         context_.reset(engine_->createExecutionContext());

@@ -9,7 +9,7 @@ from typing import Any
 
 from enginesmith_runtime.devices import Gpu, find_gpus, platform_name
 from enginesmith_runtime.trt.cuda import Driver
-from enginesmith_runtime.trt.library import PRODUCTS, load_tensorrt
+from enginesmith_runtime.trt.library import PRODUCTS, load_tensorrt, register_bundled_plugins
 from enginesmith_shared.api import WorkerTarget
 from enginesmith_shared.errors import BuildError
 from enginesmith_shared.files import whole_file
@@ -79,6 +79,8 @@ class TensorRTBuilder(Builder):
             builder = trt.Builder(messages.native)
             network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
             messages.require(network is not None, "create a network")
+            if self.backend == "tensorrt":
+                register_bundled_plugins(trt)
             parser = trt.OnnxParser(network, messages.native)  # owns the weights, so it outlives the build
             parse_graph(parser, network, task, messages)
             signature, notices = bound_shape_inputs(network, task.signature, task.samples)
