@@ -58,6 +58,37 @@ CASES = {
     "squeezing axes that are not of size 1": Case(
         "return x.squeeze(0), x.squeeze(1), torch.squeeze(x[:, None], (1, 2))", dims="0:0=2..32", sizes=[2, 3, 32]
     ),
+    "a negative size that is divided": Case("return x[: -(-len(x) // 4)], x * ((5 - len(x)) // 4)"),
+    "sizes rounded from floats that float32 holds": Case(
+        "return x[: int(len(x) * 0.75)], x[: math.ceil(len(x) / 3)], x * round(len(x) / 4)"
+    ),
+    "resizing to the nearest pixel, and by area": Case(
+        "return [F.interpolate(x, (21, 33), mode=mode) for mode in ('nearest', 'nearest-exact', 'area')]"
+        " + [F.interpolate(x[..., ::3, ::3], x.shape[2:])]",
+        **IMAGE | {"sizes": [(side, side) for side in range(8, 65)]},
+    ),
+    "pooling along one axis, and an affine grid": Case(
+        "theta = x[:, :2, 0, :3]\n"
+        "return F.max_pool1d(x[0], 3, 2, 1), F.max_pool1d(x[0, 0], 2), F.avg_pool2d(x, (x.shape[2], 1)),"
+        " F.affine_grid(theta, x.shape, True), F.affine_grid(theta, x.shape, False)",
+        **IMAGE,
+    ),
+    "sizes as arguments": Case(
+        "n = len(x)\nat = torch.arange(n)\n"
+        "return (at * (1 / n), n / 2 - at, (at * 2).clamp(1, n), at * 3 % n, at * 3 // n, x.abs() ** (1 / n),"
+        " x.roll(n // 2, 0), x.repeat_interleave(n, 1), F.one_hot(at, n), x.new_tensor([n, 2]), torch.arange(0.5, n),"
+        " x.take_along_dim(x.argmax(1, keepdim=True), 1))"
+    ),
+    "a mean by scatter": Case(
+        "at = (x > 0).long() * 2\n"
+        "return torch.ones(4, 3).scatter_reduce_(0, at, x, 'mean', include_self=False),"
+        " torch.ones(4, 3).scatter_reduce(0, at, x, reduce='mean')"
+    ),
+    "attention with two batch axes": Case(
+        "x = x.unflatten(2, (2, 2, 2)).permute(0, 2, 3, 1, 4)\n"
+        "return F.scaled_dot_product_attention(x, x, x, x[:, :1, :1, None, :, 0])",
+        **SEQUENCE,
+    ),
     "a branch whose sides agree": Case("return x + x if x.shape[0] > 8 else x * 2"),
     "training mode, an edited input and a counter": Case(
         "self.calls += 1\nx -= 0.5\nx[:, 0] = 1\nreturn self.body(x)",
@@ -90,7 +121,7 @@ def test_the_graph_is_right_across_the_range(name, tmp_path):
     CASES[name].assert_right(result)
     assert result.skipped == ()
     assert result.signature.steps == {}
-    if "sized by data" not in name:  # tensorrt_rtx has no NonZero
+    if not name.endswith(("sized by data", "by scatter")):  # tensorrt_rtx has neither
         assert_tensorrt_parses(result.onnx)
 
 

@@ -33,6 +33,12 @@ CASES = {
     ),
     "a branch that changes little": Case("return x * 1.0003 if x.shape[0] > 8 else x  # here", says=("size 9",)),
     "a squeeze that acts at one size": Case("return x.squeeze(0)  # here", says=("axis 0:0", "size 1")),
+    "a size that float32 rounds the other way": Case(
+        "return x[: int(len(x) * 0.7)].sum(0)  # here", dims="0:0=1..100", says=("size 90", "n * 7 // 10")
+    ),
+    "a scale that float32 rounds the other way": Case(
+        "return F.interpolate(x.T[None], scale_factor=0.7, mode='linear')  # here", dims="0:0=2..100", says=("size 90",)
+    ),
     "a loop over rows": Case(
         "return sum(x[row] * row for row in range(x.shape[0]))  # here", says=("axis 0:0", "froze it at size 4", STATIC)
     ),

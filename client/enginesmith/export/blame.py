@@ -58,7 +58,8 @@ def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
     """`frame` and its callers, up to the one that prepare itself made."""
     inside_model = False
     while frame is not None:
-        if inside_model and frame.f_code.co_filename.startswith(_OURS):
+        is_ours = frame.f_code.co_filename.startswith(_OURS)
+        if is_ours and (inside_model or frame.f_code.co_name == "prepare"):
             return
         inside_model = inside_model or line_of(frame).is_model_code
         yield frame

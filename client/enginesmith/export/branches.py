@@ -27,7 +27,7 @@ class Witness:
     def own_code(self) -> bool:
         """Whether the branch is the user's, rather than a model library's."""
         lines = [line for line in self.guard.stack if line.is_model_code]
-        return self.guard.is_branch and lines[-1].is_users
+        return self.guard.is_branch and not self.guard.is_rounding and lines[-1].is_users
 
 
 def find_witnesses(trace: Trace, trials: Trials, names: AxisNames) -> Iterator[Witness | str]:
@@ -49,7 +49,7 @@ def find_witnesses(trace: Trace, trials: Trials, names: AxisNames) -> Iterator[W
                 found = found[:1]
             probed = [Witness(Point("guard", sizes), guard) for sizes in found]
             yield from probed
-            if guard.is_branch and probed and _may_hide_more(probed):
+            if guard.is_branch and not guard.is_rounding and probed and _may_hide_more(probed):
                 traces += 1
                 other_side = _trace_at(found[0], trials, names) if traces <= _MAX_TRACES else "there are too many"
                 if isinstance(other_side, Trace):

@@ -91,7 +91,11 @@ class Checker:
             f"{names.label(symbols)}: at {names.at(sizes, symbols)} the exported graph is wrong ({difference.text})"
         )
         remedy = "compute both cases and choose with torch.where, or prepare one range for each case"
-        if guard:
+        if guard and guard.is_rounding:
+            message += "; a size is rounded from a float, which in a graph is float32 and falls the other way there"
+            message += blame.where(guard.stack or self._trace.suspect())
+            remedy = "compute that size with integers, as in n * 7 // 10, and give interpolate a size and no factor"
+        elif guard:
             case = guard.describe({symbol: names.in_python(symbol) for symbol in symbols})
             message += f"; the export kept only the case {case}{blame.where(guard.stack)}"
         else:

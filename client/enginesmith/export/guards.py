@@ -59,8 +59,14 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def evaluate(expression: Any, sizes: Mapping[str, Any]) -> Any:
+InFloat32 = sympy.Function("InFloat32")
+"""Its argument, with each step that is not on integers done in float32."""
+
+
+def evaluate(expression: Any, sizes: Mapping[str, Any], floats: type = np.float64) -> Any:
     """A SymPy expression's value, for sizes or arrays of them. Doubles are exact where int64 could wrap round."""
+    if isinstance(expression, InFloat32):
+        return evaluate(expression.args[0], sizes, np.float32)
     if isinstance(expression, sympy.Symbol):
         return np.asarray(sizes[expression.name], np.float64)
     if not expression.free_symbols:
@@ -68,7 +74,9 @@ def evaluate(expression: Any, sizes: Mapping[str, Any]) -> Any:
     function = _FUNCTIONS.get(type(expression).__name__)
     with np.errstate(all="ignore"):
         if function:
-            return function(*(evaluate(argument, sizes) for argument in expression.args))
+            kind = np.float64 if expression.is_integer else floats
+            arguments = (evaluate(argument, sizes, floats) for argument in expression.args)
+            return function(*(each if floats is np.float64 else each.astype(kind) for each in arguments))
         symbols = list(expression.free_symbols)
 
         def one(*values: float) -> Any:
@@ -89,6 +97,11 @@ class Guard:
     @property
     def symbols(self) -> list[str]:
         return sorted(symbol.name for symbol in self.condition.free_symbols)
+
+    @property
+    def is_rounding(self) -> bool:
+        """Whether it says only that a size comes out the same in float32."""
+        return bool(self.condition.has(InFloat32))
 
     def describe(self, spellings: Mapping[str, str]) -> str:
         """The condition, with each symbol spelled as given."""

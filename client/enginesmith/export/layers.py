@@ -13,93 +13,64 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from enginesmith.export.recurrent import KINDS, recurrent
-
-
-def _is_free(*sizes: Any) -> bool:
-    return any(isinstance(size, torch.SymInt) for size in sizes)
-
-
-def _per_axis(rank: int, size: Any) -> list[Any]:
-    return list(size) * (rank // len(size)) if isinstance(size, tuple | list) else [size] * rank
-
-
-def _windows(length: Any, count: int) -> Tensor:
-    """Whether each of `length` positions lies in each of an adaptive pooling's `count` windows."""
-    position, window = torch.arange(length).unsqueeze(1), torch.arange(count)
-    inside: Tensor = ((position + 1) * count > window * length) & (position * count < (window + 1) * length)
-    return inside
-
-
-def _adaptive_average(rank: int, input: Tensor, output_size: Any) -> Any:
-    counts = _per_axis(rank, output_size)
-    if all(count == 1 for count in counts) or not _is_free(*input.shape[-rank:]):
-        return NotImplemented
-    for dim, count in zip(range(-rank, 0), counts, strict=True):
-        if count is not None:
-            weights = _windows(input.shape[dim], count).to(input.dtype)
-            input = (input.transpose(dim, -1) @ (weights / weights.sum(0))).transpose(dim, -1)
-    return input
-
-
-def _adaptive_max(rank: int, input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
-    if return_indices:
-        return NotImplemented
-    for dim, count in zip(range(-rank, 0), _per_axis(rank, output_size), strict=True):
-        if count == 1:
-            input = input.amax(dim, keepdim=True)
-        elif count is not None:
-            spread = torch.where(_windows(input.shape[dim], count), input.transpose(dim, -1).unsqueeze(-1), -torch.inf)
-            input = spread.amax(-2).transpose(dim, -1)
-    return input
-
-
-def _whole_axis_pool(
-    rank: int, reduce: Callable[..., Tensor], input: Tensor, kernel_size: Any, *others: Any, **named: Any
-) -> Any:
-    """A kernel that is the input's own size, as in `avg_pool2d(x, x.shape[2:])`, is a reduction."""
-    kernel = _per_axis(rank, kernel_size)
-    axes = list(zip(range(-rank, 0), kernel, input.shape[-rank:], strict=True))
-    whole = [dim for dim, side, size in axes if statically_known_true(side == size)]
-    is_plain = not others[1:] and not any(named.get(key) for key in ("padding", "return_indices", "divisor_override"))
-    if not (is_plain and _is_free(*kernel) and len(whole) == rank):
-        return NotImplemented
-    return reduce(input, whole, keepdim=True)
+from enginesmith.export.resampling import RESAMPLING
+from enginesmith.export.size_arguments import SIZE_ARGUMENTS, is_free
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *others: Any, **named: Any) -> Any:
     """The exporter takes exactly one batch axis and one of heads."""
-    if query.ndim >= 4:
+    if query.ndim == 4:
         return NotImplemented
+    if query.ndim > 4:
+        return _attention_of_batches(query, key, value, *others, **named)
     missing = (None,) * (4 - query.ndim)
     attended = functional.scaled_dot_product_attention(query[missing], key[missing], value[missing], *others, **named)
     return attended[(0,) * len(missing)]
 
 
+def _attention_of_batches(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *others: Any, **named: Any
+) -> Tensor:
+    batches = query.shape[:-3]
+
+    def merged(tensor: Tensor) -> Tensor:
+        return tensor.expand(*batches, -1, -1, -1).flatten(0, -4)
+
+    mask = attn_mask if attn_mask is None or attn_mask.ndim < 4 else merged(attn_mask)
+    attended = functional.scaled_dot_product_attention(
+        merged(query), merged(key), merged(value), mask, *others, **named
+    )
+    return attended.reshape(*batches, *attended.shape[1:])
+
+
+def _scatter_reduce(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Any:
+    """The exporter writes a mean as a plain scatter, in which one value wins."""
+    if reduce != "mean" or not input.is_floating_point():
+        return NotImplemented
+    total = (input if include_self else torch.zeros_like(input)).scatter_add(dim, index, src)
+    count = torch.full_like(input, int(include_self)).scatter_add(dim, index, torch.ones_like(src))
+    return torch.where(count > 0, total / count.clamp(min=1), input)
+
+
+def _scatter_reduce_in_place(input: Tensor, *others: Any, **named: Any) -> Any:
+    result = _scatter_reduce(input, *others, **named)
+    return result if result is NotImplemented else input.copy_(result)
+
+
 def _chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
     length = input.shape[dim]
-    if not _is_free(length):
+    if not is_free(length):
         return NotImplemented
     size = (length + chunks - 1) // chunks
     count = next(count for count in range(chunks, 0, -1) if count == 1 or (count - 1) * size < length)
     return tuple(torch.ops.aten.slice(input, dim, part * size, (part + 1) * size) for part in range(count))
-
-
-def _linspace(start: Any, end: Any, steps: Any, *, dtype: torch.dtype | None = None, **_: Any) -> Any:
-    if not _is_free(start, end, steps):
-        return NotImplemented
-    positions = torch.arange(steps, dtype=torch.float32)
-    return (start + positions * (end - start) / positions[-1].clamp(min=1)).to(dtype or torch.float32)
-
-
-def _eye(n: Any, m: Any = None, *, dtype: torch.dtype | None = None, **_: Any) -> Any:
-    if not _is_free(n, m):
-        return NotImplemented
-    return (torch.arange(n).unsqueeze(1) == torch.arange(n if m is None else m)).to(dtype or torch.float32)
 
 
 def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Tensor:
@@ -118,6 +89,14 @@ def _squeeze(input: Tensor, dim: Any = None, *more: int, **others: Any) -> Any:
     return torch.ops.aten.squeeze.dims(input, ones)
 
 
+def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
+    if dim is None:
+        return NotImplemented
+    shape = list(torch.broadcast_shapes(input.narrow(dim, 0, 1).shape, indices.shape))
+    indices, shape[dim] = indices.expand(shape), input.shape[dim]
+    return input.expand(shape).gather(dim, indices)
+
+
 def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
     input, mask = torch.broadcast_tensors(input, mask)
     return input.flatten()[mask.flatten()]
@@ -125,23 +104,16 @@ def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
 
 _STAND_INS: dict[Any, Callable[..., Any]] = {
     **{getattr(torch, name): partial(recurrent, name) for name in KINDS},
-    **{
-        getattr(functional, f"{name}{rank}d"): partial(stand_in, rank, *arguments)
-        for rank in (1, 2, 3)
-        for name, stand_in, arguments in (
-            ("adaptive_avg_pool", _adaptive_average, ()),
-            ("adaptive_max_pool", _adaptive_max, ()),
-            ("avg_pool", _whole_axis_pool, (torch.mean,)),
-            ("max_pool", _whole_axis_pool, (torch.amax,)),
-        )
-    },
+    **RESAMPLING,
+    **SIZE_ARGUMENTS,
     **dict.fromkeys([torch.chunk, Tensor.chunk], _chunk),
     **dict.fromkeys([torch.masked_select, Tensor.masked_select], _masked_select),
     **dict.fromkeys([torch.squeeze, Tensor.squeeze], _squeeze),
+    **dict.fromkeys([torch.scatter_reduce, Tensor.scatter_reduce], _scatter_reduce),
+    **dict.fromkeys([torch.take_along_dim, Tensor.take_along_dim], _take_along_dim),
+    Tensor.scatter_reduce_: _scatter_reduce_in_place,
     functional.scaled_dot_product_attention: _attention,
     torch.cdist: _cdist,
-    torch.eye: _eye,
-    torch.linspace: _linspace,
 }
 
 

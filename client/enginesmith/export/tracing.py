@@ -24,6 +24,7 @@ from enginesmith.export.extension import Extension
 from enginesmith.export.guards import Guard, evaluate
 from enginesmith.export.layers import exportable_layers
 from enginesmith.export.rewrites import exact_rewrites
+from enginesmith.export.size_arithmetic import TRANSLATIONS, floor_negative_quotients, rounding_guards
 from enginesmith.export.source import Trace
 from enginesmith.export.symbolic_python import Namespace, symbolic_python
 from enginesmith.export.tensors import Arguments, flatten_outputs
@@ -103,8 +104,8 @@ class _Recording:
             self.shape_env = sizes[0][1].node.shape_env
             self.log = self.shape_env.guards = _GuardLog(self.shape_env.guards)
 
-    def guards(self) -> list[Guard]:
-        """Branches, then the requirements that operators state, such as equal sizes for a concatenation."""
+    def guards(self, roundings: Sequence[Guard]) -> list[Guard]:
+        """Branches, then what operators require, such as equal sizes for a concatenation, then `roundings`."""
         required = self.shape_env.deferred_runtime_asserts.values() if self.shape_env else ()
         found = self.log.entries + [
             Guard(each.expr, blame.text_stack("".join(each.stack.format())), is_branch=False)
@@ -112,7 +113,7 @@ class _Recording:
             for each in group
         ]
         guards: dict[Any, Guard] = {}
-        for guard in found:
+        for guard in (*found, *roundings):
             if guard.condition.free_symbols <= self.symbols.keys():
                 condition = guard.condition.xreplace(self.symbols)
                 if condition.free_symbols:
@@ -128,9 +129,10 @@ class TorchTrace(Trace):
         self._program = program
         self._names = names
         self._volumes = self._count_volumes()
+        self._roundings = list(rounding_guards(program))
 
     def guards(self) -> list[Guard]:
-        return self._recording.guards()
+        return self._recording.guards(self._roundings)
 
     def freezing(self, symbol: str) -> Guard | None:
         theirs = [key for key, ours in self._recording.symbols.items() if ours.name == symbol]
@@ -154,9 +156,16 @@ class TorchTrace(Trace):
         return [blame.Line(code.co_filename, code.co_firstlineno)] if code else []
 
     def to_onnx(self, signature: Signature) -> tuple[ir.Model, Signature]:
+        floor_negative_quotients(self._program, self._recording.symbols, signature, self.sizes)
         try:
             with _quietly(), exact_rewrites():
-                converted = torch.onnx.export(self._program, dynamo=True, opset_version=OPSET, verbose=False)
+                converted = torch.onnx.export(
+                    self._program,
+                    dynamo=True,
+                    opset_version=OPSET,
+                    custom_translation_table=TRANSLATIONS,
+                    verbose=False,
+                )
         except Exception as error:
             raise export_errors.conversion_error(error, self._program, self._names) from error
         assert converted is not None
