@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import subprocess
 import sys
 import time
@@ -32,6 +33,7 @@ def run(*command: object) -> float:
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
 
+    os.sync()  # so that no run pays for flushing what the one before it wrote
     return seconds(call)
 
 
@@ -92,8 +94,8 @@ def rows(folder: Path) -> Iterator[Row]:
 
         def first() -> float:
             unseen_copies(model, npz, folder, next(numbers))
-            began = time.time()
             taken = run(*command)
+            began = time.time() - taken
             phases.append(split(client.jobs(limit=1)[0], began, taken, folder / "model.tgz"))
             return taken
 
