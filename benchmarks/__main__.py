@@ -26,12 +26,12 @@ def main(names: list[str]) -> int:
     if unknown := set(names) - set(known):
         sys.exit(f"unknown benchmark {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
     print("| Work | Against | Target | Measured | Figures |\n|---|---|---|---|---|")
-    missed = 0
+    missed, table = 0, sys.stdout  # while a model file is open, what is printed goes to stderr
     for name in names or known:
         with tempfile.TemporaryDirectory(prefix="enginesmith-bench-") as folder:
             os.environ["ENGINESMITH_HOME"] = f"{folder}/home"
             for row in importlib.import_module(f"benchmarks.bench_{name}").rows(Path(folder)):
-                print(line(row), flush=True)
+                print(line(row), file=table, flush=True)
                 missed += not row.holds
     return 1 if missed else 0
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from benchmarks.measure import Row, race
+from benchmarks.measure import Row, alternate, seconds
 from enginesmith.analysis import inspect
 from enginesmith_shared.signature import InputSpec, OutputSpec, Range
 from enginesmith_shared.sizes import format_bytes
@@ -66,6 +67,11 @@ def peak_memory(path: Path, *flags: str) -> int:
     return int(subprocess.check_output([sys.executable, "-c", PEAK_OF_COMMAND, *command]))
 
 
+def seconds_to_inspect(path: Path) -> float:
+    gc.collect()  # or one model pays for collecting the graph of the one before
+    return seconds(partial(inspect, path))
+
+
 def rows(folder: Path) -> Iterator[Row]:
     small, large = folder / "small.onnx", folder / "large.onnx"
     _, small_bytes = residual_network(small, RESNET_50_BLOCKS, 64)
@@ -82,12 +88,12 @@ def rows(folder: Path) -> Iterator[Row]:
 
     paths = {scale: folder / f"times_{scale}.onnx" for scale in (1, 3, 11)}
     nodes = [residual_network(path, RESNET_50_BLOCKS * scale, 256)[0] for scale, path in paths.items()]
-    times = race(*(partial(inspect, path) for path in paths.values()), rounds=5)
-    for count, seconds in zip(nodes[1:], times[1:], strict=True):
+    times = alternate(*(partial(seconds_to_inspect, path) for path in paths.values()), rounds=11)
+    for count, taken in zip(nodes[1:], times[1:], strict=True):
         yield Row(
             f"Time of `inspect` for each node, at {count} nodes",
             f"{nodes[0]} nodes, the blocks of ResNet-50",
-            (seconds / count) / (times[0] / nodes[0]),
-            f"{seconds * 1000:.0f} ms against {times[0] * 1000:.0f} ms",
+            (taken / count) / (times[0] / nodes[0]),
+            f"{taken * 1000:.0f} ms against {times[0] * 1000:.0f} ms",
             at_most=1.5,
         )

@@ -1,6 +1,5 @@
-"""The tutorials run as they are printed: `sh` and `python` blocks in order, and a block with a title is a file."""
+"""The first tutorial from each kind of install, and the manual's links."""
 
-import os
 import re
 import subprocess
 import sys
@@ -8,24 +7,9 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
-BLOCK = re.compile(r'^```(sh|python)(?: title="(.+)")?\n(.*?)^```', re.DOTALL | re.MULTILINE)
+from tests.support.tutorials import ROOT, follow
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def follow(page, folder, python=Path(sys.executable)):
-    """Returns what the commands printed."""
-    environment = os.environ | {"PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}"}
-    printed = ""
-    for language, title, code in BLOCK.findall((ROOT / "docs" / page).read_text()):
-        if title:
-            (folder / title).write_text(code)
-            continue
-        command = ["bash", "-ec", code] if language == "sh" else [python, "-c", code]
-        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, f"{code}\n{done.stdout}\n{done.stderr}"
-        printed += done.stdout
-    return printed
 
 
 def pip(python, *arguments):

@@ -1,13 +1,14 @@
 """The lidar example at full size, built for ONNX Runtime and for TensorRT."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx_ir as ir
 import pytest
 import torch
 
-from enginesmith import Engine, prepare
+from enginesmith import Engine
 from enginesmith.export.model_file import open_model_file
 from enginesmith_shared.analysis.support import find_unsupported
 from enginesmith_shared.bundle import unpack_bundle
@@ -15,6 +16,7 @@ from enginesmith_shared.onnx_files import load_onnx
 from enginesmith_shared.targets import parse_target
 from examples.lidar.sweeps import generate_sweep, voxelize
 from tests.sparse.harness import build, flat, plain_spconv
+from tests.support.tutorials import follow
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
 
@@ -30,16 +32,25 @@ ANY_TYPE = {
 
 @pytest.fixture(scope="module")
 def prepared(tmp_path_factory):
+    """The files that the manual's four steps leave."""
     folder = tmp_path_factory.mktemp("lidar")
-    dims = ["features:0=1..4000..20000@N", "coords:0=1..4000..20000@N"]
-    return prepare(MODEL, folder / "m.onnx", folder / "m.npz", folder / "ref.npz", dynamic_dim=dims)
+    (folder / "examples").symlink_to(MODEL.parents[1])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ENGINESMITH_HOME", str(folder / "home"))
+        printed = follow("sparse.md", folder)
+    return SimpleNamespace(onnx=folder / "build/lidar.onnx", bundle=folder / "build/lidar.tgz", printed=printed)
 
 
-def test_the_cpu_engine_matches_spconv_on_a_sweep_it_has_not_seen(prepared, tmp_path):
+def test_the_manuals_steps_end_with_4217_voxels(prepared):
+    assert "PASSED" in prepared.printed
+    assert prepared.printed.endswith("(1, 3, 200, 176)\n")
+
+
+def test_the_cpu_engine_matches_spconv_on_a_sweep_it_has_not_seen(prepared):
     arrays = voxelize(generate_sweep(11), 4217)
     with open_model_file(MODEL) as file, plain_spconv(file.module):
         expected = flat(file.module(*map(torch.from_numpy, arrays)))
-    with Engine(build(prepared, tmp_path, "cpu"), threads=1) as engine:
+    with Engine(prepared.bundle, threads=1) as engine:
         assert engine.input_dims_range("coords") == [(1, 20000), (4, 4)]
         for got, want in zip(engine.run(*arrays).values(), expected, strict=True):
             assert np.linalg.norm(got - want) < 1e-4 * np.linalg.norm(want)

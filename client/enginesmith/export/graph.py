@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from enginesmith.export import blame
+from enginesmith_shared.float64 import narrow_attributes, narrow_value
 from enginesmith_shared.signature import Signature
 
 MODULE_KEY = "enginesmith.module"
@@ -101,30 +101,11 @@ def tidy(model: ir.Model) -> dict[str, tuple[blame.Line, ...]]:
 
 
 def narrow_float64(model: ir.Model) -> bool:
-    """Turn every float64 into float32, as TensorRT would without a word. Tells whether any weight was float64."""
-    had_weights = False
-    for value in all_values(model):
-        if value.dtype == ir.DataType.DOUBLE:
-            value.dtype = ir.DataType.FLOAT
-        if value.const_value is not None and value.const_value.dtype == ir.DataType.DOUBLE:
-            had_weights = had_weights or value.const_value.size > 1
-            value.const_value = _as_float32(value.const_value)
+    """Turn every float64 into float32. Tells whether any weight was float64."""
     for node in all_nodes(model):
-        for name, attribute in list(node.attributes.items()):
-            if attribute.is_ref():
-                continue
-            if attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype == ir.DataType.DOUBLE:
-                node.attributes[name] = ir.AttrTensor(name, _as_float32(attribute.value))
-            elif name in ("to", "dtype") and attribute.value == ir.DataType.DOUBLE:
-                node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
-    return had_weights
-
-
-def _as_float32(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    """A finite value stays finite: masks use the lowest float64, and must not become infinite."""
-    array, limit = tensor.numpy(), np.finfo(np.float32).max
-    clipped = np.where(np.isfinite(array), np.clip(array, -limit, limit), array)
-    return ir.Tensor(clipped.astype(np.float32), name=tensor.name)
+        narrow_attributes(node)
+    constants = [value.const_value for value in all_values(model) if narrow_value(value)]
+    return any(tensor is not None and tensor.size > 1 for tensor in constants)
 
 
 def narrowed_signature(signature: Signature) -> Signature:
