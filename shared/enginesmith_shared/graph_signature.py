@@ -65,6 +65,7 @@ def resolve_model(onnx_file: OnnxFile, npz: StrPath | None) -> ResolvedModel:
         inputs = tuple(_fixed_input(*each, example, notices) for each in enumerate(graph_inputs(model)))
         signature = Signature(inputs=inputs, outputs=tuple(output_spec(value) for value in model.graph.outputs))
         if notices:
+            _check_named_axes(model, inputs)
             samples = [sample for sample in samples if sample.shapes == example]
     samples = fit_samples(samples, signature)
     return ResolvedModel(signature.with_example(samples[0].shapes) if samples else signature, stamp, samples, notices)
@@ -93,6 +94,22 @@ def _fixed_input(index: int, value: ir.Value, example: Shapes | None, notices: l
             notices.append(f"{where} and has no range, so it is fixed at the npz's size, {axis}")
         shape.append(axis)
     return InputSpec(name=name, dtype=dtype_name(value), shape=tuple(shape), example_shape=tuple(shape))
+
+
+def _check_named_axes(model: ir.Model, inputs: tuple[InputSpec, ...]) -> None:
+    """Axes of one name are equal. Some exporters write `?` for every unknown size, which is no name."""
+    first: dict[str, tuple[str, int | str]] = {}
+    for index, (value, spec) in enumerate(zip(graph_inputs(model), inputs, strict=True)):
+        for dim, (axis, size) in enumerate(zip(declared_shape(value) or (), spec.shape, strict=False)):
+            if isinstance(axis, str) and axis.isidentifier():
+                where = axis_label(index, spec.name, dim)
+                other, expected = first.setdefault(axis, (where, size))
+                if size != expected:
+                    raise InputError(
+                        f"the npz does not fit the model: {where} has size {size} and {other} has {expected}, "
+                        f"but the model names both {axis}",
+                        "save arrays that agree there, or export the model with a name for each axis",
+                    )
 
 
 def _check_stamp(onnx_file: OnnxFile, stamp: Stamp) -> None:

@@ -171,3 +171,11 @@ def test_an_altered_bundle_is_refused(files, tmp_path, edit, error, message):
     with pytest.raises(error, match=message):
         unpack_bundle(bundle, tmp_path / "out")
     assert not (tmp_path / "escaped").exists()
+
+
+def test_an_npz_must_agree_on_axes_of_one_name(tmp_path):
+    model = parse_model("g (float[N] a, float[N] b) => (float[N] y) { y = Add(a, b) }")
+    save_onnx(model, tmp_path / "m.onnx")
+    np.savez(tmp_path / "m.npz", a=np.zeros(5, np.float32), b=np.zeros(2, np.float32))
+    with pytest.raises(InputError, match=r"axis 1:0 has size 2 and .* axis 0:0 has 5, but the model names both N"):
+        resolve_model(load_onnx(tmp_path / "m.onnx"), tmp_path / "m.npz")

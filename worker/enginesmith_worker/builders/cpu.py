@@ -9,6 +9,7 @@ from enginesmith_shared.api import WorkerTarget
 from enginesmith_shared.extras import require
 from enginesmith_shared.manifest import BuiltBy
 from enginesmith_shared.targets import Target
+from enginesmith_shared.timing import cpu_name
 from enginesmith_worker.builders.base import Builder, BuildTask, Built
 from enginesmith_worker.onnx_runtime import open_session, session_options
 
@@ -21,7 +22,7 @@ class CpuBuilder(Builder):
 
     def targets(self, gpu: int | None) -> list[WorkerTarget]:
         builder = f"ONNX Runtime {_library().__version__} {platform_name()}"
-        return [WorkerTarget(target="cpu", builder=builder, device="CPU")]
+        return [WorkerTarget(target="cpu", builder=builder, device=cpu_name())]
 
     def describe(self, target: Target, gpu: int | None) -> BuiltBy:
         return BuiltBy(backend="cpu", version=_library().__version__, platform=platform_name())

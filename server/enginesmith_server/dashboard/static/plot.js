@@ -38,7 +38,7 @@ export function latencyPlot(samples, sizeName) {
     return [
       svg("line", { class: "whisker", x1: x(point.size), x2: x(point.size), y1: y(point.p50), y2: y(point.p99) }),
       svg("circle", { cx: x(point.size), cy: y(point.p50), r: 4 }, svg("title", {}, describe(point))),
-      hasRoom && text(x(point.size), y(point.p99) - 9, "middle", point.label),
+      hasRoom && text(x(point.size), y(point.p99) - 9, x(point.size) < LEFT + 16 ? "start" : "middle", point.label),
     ];
   };
   return svg("svg", { class: "plot", viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": points.map(describe).join("; ") },
