@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.fleet import compile_arguments
+from tests.support.models import prepare_points
+from tests.support.servers import free_port
 from tests.support.tutorials import ROOT, follow
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -54,7 +57,14 @@ def test_the_base_install_is_thin_and_names_missing_extras(tmp_path, python, whe
     installed = {path.name for path in python.parents[1].glob("lib/python*/site-packages/*")}
     assert not installed & {"torch", "tensorrt", "tensorrt_rtx", "fastapi", "celery", "onnxruntime"}
     prepare = ["prepare", ROOT / "examples/point_model.py", "--onnx-out=a", "--npz-out=b", "--reference-out=c"]
-    for arguments, extra in [(prepare, "torch"), (["serve"], "server"), (["worker"], "worker")]:
+    compile = compile_arguments(prepare_points(tmp_path), "m.tgz")
+    commands = {
+        "torch": prepare,
+        "local": compile,
+        "server": ["serve", "--port", str(free_port())],
+        "worker": ["worker"],
+    }
+    for extra, arguments in commands.items():
         done = subprocess.run([python, "-m", "enginesmith", *arguments], cwd=tmp_path, capture_output=True, text=True)
         assert (done.returncode, f"enginesmith[{extra}]" in done.stderr) == (2, True), done.stderr
 

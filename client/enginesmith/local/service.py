@@ -8,11 +8,12 @@ import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from enginesmith.local.workers import new_worker
 from enginesmith_shared.doorbell import MEMORY_BROKER
-from enginesmith_shared.errors import InputError, ServiceError
+from enginesmith_shared.errors import InputError, MissingExtraError, ServiceError
 from enginesmith_shared.extras import require
 from enginesmith_shared.worker_api import PREFIX
 
@@ -43,6 +44,12 @@ class LocalService:
 
     def start(self, *, worker: bool) -> None:
         """Returns when jobs can be submitted. The worker is made first, so that its builders load meanwhile."""
+        if worker and not find_spec("celery"):  # both extras have it, so both are missing
+            raise MissingExtraError(
+                "building on this machine needs the 'server' and 'worker' extras",
+                "install enginesmith[server] and enginesmith[worker], or enginesmith[local], which has both; "
+                "compile needs neither if ENGINESMITH_SERVER names a gateway",
+            )
         # The gateway's blobs are on this disk already, so the worker keeps no second copy.
         own = (
             new_worker(self.address, _BROKER, token=self._token, cache_bytes=0) if worker and not self.worker else None

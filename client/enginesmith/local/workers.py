@@ -24,6 +24,7 @@ _REDIS_SCHEMES = ("redis://", "rediss://", "redis+socket://", "sentinel://")
 
 def run_worker(server: str | None, **flags: Any) -> None:
     """Build until a signal says to stop."""
+    require("enginesmith_worker.worker", "worker")
     server, broker = server or environment.text("SERVER"), shared_broker()
     if not server:
         raise InputError("a worker needs the address of its gateway", "set ENGINESMITH_SERVER, or pass --server")

@@ -10,7 +10,7 @@ import pytest
 from enginesmith_shared.errors import BuildError, InputError
 from enginesmith_shared.samples import Sample, write_samples
 from enginesmith_worker.precision import plan
-from tests.build.helpers import TARGETS, Files, build, error_of, matrix, needs_rtx, normal, outputs_of, save
+from tests.building.helpers import TARGETS, Files, build, error_of, matrix, needs_rtx, normal, outputs_of, save
 from tests.support.models import parse_model, point_inputs, prepare_points
 
 X = normal(2, 8, 6, 6)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from enginesmith_worker.precision.patterns import matches, patterns_for
-from tests.build.helpers import build, error_of, matrix, normal, outputs_of, save
+from tests.building.helpers import build, error_of, matrix, normal, outputs_of, save
 from tests.support.models import parse_model, prepare_points
 
 X = normal(8, 16)

@@ -1,11 +1,12 @@
-"""Low precision on ResNet-50 and MiniLM, against PyTorch across their ranges."""
+"""ResNet-50 and MiniLM, through the service and in low precision, against PyTorch across their ranges."""
 
 import runpy
 
 import pytest
 
 import enginesmith
-from tests.build.helpers import Files, build, needs_rtx
+from tests.building.helpers import Files, build, needs_rtx
+from tests.support.fleet import Fleet
 
 pytestmark = pytest.mark.models
 
@@ -22,6 +23,19 @@ def files(request, tmp_path_factory):
 def verified(files, target, precision):
     bundle = build(files, target, precision, keep_onnx=False)
     return bundle.manifest, enginesmith.verify(files.onnx.with_name("reference.npz"), bundle.path)
+
+
+@needs_rtx
+@pytest.mark.parametrize("service", ["embedded", "fleet"])
+def test_the_three_steps(files, service, cli, redis, tmp_path):
+    with Fleet(tmp_path, broker_url=redis.url, plugins=None) as fleet:
+        flags = ["--onnx", files.onnx, "--npz", files.npz, "--output", tmp_path / "m.tgz"]
+        if service == "fleet":
+            flags += ["--server", fleet.gateway().url]
+            fleet.worker()
+        for target, verdicts in (("cpu", (0,)), ("rtx", (0, 3))):  # with no GPU, an rtx engine is not measured
+            assert cli("compile", "--arch-spec", target, *flags).returncode == 0
+            assert cli("verify", files.onnx.with_name("reference.npz"), tmp_path / "m.tgz").returncode in verdicts
 
 
 def test_fp16_passes_on_the_cpu(files):

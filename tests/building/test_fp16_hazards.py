@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from enginesmith_worker.precision import plan
-from tests.build.helpers import build, error_of, matrix, normal, save
+from tests.building.helpers import build, error_of, matrix, normal, save
 from tests.support.models import parse_model
 
 f32 = np.float32

@@ -12,7 +12,7 @@ from enginesmith_shared.signature import Range, ValueRange
 from enginesmith_worker import measurement
 from enginesmith_worker.builders import local_targets
 from enginesmith_worker.builders.trt import builder
-from tests.build.helpers import build, error_of, normal, outputs_of, save
+from tests.building.helpers import build, error_of, normal, outputs_of, save
 from tests.support.models import parse_model, point_inputs, prepare_points
 
 trt = pytest.importorskip("tensorrt_rtx")

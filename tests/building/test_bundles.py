@@ -13,7 +13,7 @@ from enginesmith_shared import onnx_files
 from enginesmith_shared.errors import BuildError, InputError, InvalidShapeError
 from enginesmith_worker.builders import local_targets
 from enginesmith_worker.onnx_runtime import open_session, session_options
-from tests.build.helpers import TARGETS, Files, build, error_of, matrix, needs_rtx, normal, outputs_of, save
+from tests.building.helpers import TARGETS, Files, build, error_of, matrix, needs_rtx, normal, outputs_of, save
 from tests.support.models import parse_model, point_inputs, prepare_points
 
 X = normal(3, 64)
