@@ -209,3 +209,9 @@ def test_the_example_in_the_docs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(code, {})
     assert capsys.readouterr().out == printed
+
+
+def test_an_output_whose_rank_changes_with_the_size_is_still_shown(tmp_path):
+    model = parse_model("g (float[N, 1] x) => (float[N] y) { y = Squeeze(x) }")
+    (output,) = inspect(save_stamped(model, tmp_path / "m.onnx", N="1..4..9")).outputs
+    assert output.shape == (None,)

@@ -55,6 +55,17 @@ def test_a_low_precision_is_really_built_and_keeps_the_types_at_its_edges(tmp_pa
     assert (bundle.folder / "built.onnx").stat().st_size < 0.55 * files.onnx.stat().st_size
 
 
+@needs_rtx
+def test_bf16_keeps_in_fp32_what_tensorrt_cannot_build_in_it(tmp_path):
+    text = """g (float[3, 1, 4] x) => (float[3, 1, 2, 5] y) {
+        steps = GRU<hidden_size=4>(x, w, r)
+        active = Relu(steps)
+        y = ConvTranspose(active, kernel)
+    }"""
+    model = parse_model(text, w=normal(1, 12, 4), r=normal(1, 12, 4, seed=1), kernel=normal(1, 1, 2, 2))
+    assert list(build(save(tmp_path, model), "rtx", "bf16").kept) == ["GRU_0", "ConvTranspose_2"]
+
+
 @pytest.mark.parametrize("target", ["cpu", "rtx-sm_75", "t4"])
 def test_bf16_fails_by_name_where_the_target_lacks_it(tmp_path, target):
     with pytest.raises(BuildError, match="cannot build bf16"):

@@ -12,6 +12,7 @@ from enginesmith_shared.signature import Range, ValueRange
 from enginesmith_worker import measurement
 from enginesmith_worker.builders import local_targets
 from enginesmith_worker.builders.trt import builder
+from tests.analysis.graphs import save_stamped
 from tests.building.helpers import build, error_of, normal, outputs_of, save
 from tests.support.models import parse_model, point_inputs, prepare_points
 
@@ -146,3 +147,14 @@ def test_a_build_uses_its_own_gpu_and_rewrites_the_timing_cache(tmp_path, orin, 
     assert [call[0] for call in orin[-2:]] == ["cuCtxPushCurrent", "cuCtxPopCurrent"]
     assert orin[0] == ("cuDeviceGet", 1)
     assert cache.read_bytes() not in (b"", stored)
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+@pytest.mark.parametrize("width", [1, 2])
+def test_a_squeeze_with_no_axes_is_checked_as_tensorrt_runs_it(tmp_path, opset, width):
+    model = parse_model(f"g (float[N, {width}] x) => (float[] y) {{ y = Squeeze(x) }}", opset)
+    files = save(tmp_path, model, {"x": normal(1, width)})
+    save_stamped(model, files.onnx, N="1..1..9")
+    bundle = build(files, "rtx")
+    assert outputs_of(bundle)[0].shape == ((1,) if width == 1 else (1, 2))
+    assert "Squeeze_0 squeezes every axis of size 1" in bundle.manifest.notices[0]

@@ -16,7 +16,7 @@ from enginesmith_worker.passes.attention import drop_needless_nan_guards
 from enginesmith_worker.passes.inputs import declare_inputs
 from enginesmith_worker.passes.opset import raise_opset
 from enginesmith_worker.passes.structure import flatten
-from enginesmith_worker.passes.tensorrt import drop_default_reductions, narrow_float64
+from enginesmith_worker.passes.tensorrt import drop_default_reductions, narrow_float64, pin_squeezes
 
 _OLDEST_OPSET: dict[Precision, int] = {
     "fp32": 7,  # the oldest that ONNX Runtime and TensorRT read
@@ -40,4 +40,4 @@ def normalise(model: ir.Model, signature: Signature, backend: Backend, precision
     if backend == "cpu":
         return []
     drop_default_reductions(model)
-    return narrow_float64(model)
+    return pin_squeezes(model) + narrow_float64(model)

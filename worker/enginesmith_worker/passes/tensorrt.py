@@ -6,9 +6,10 @@ import onnx_ir as ir
 
 from enginesmith_shared.errors import BuildError
 from enginesmith_shared.float64 import narrow_attributes, narrow_value
-from enginesmith_worker.passes.structure import infer_types, is_standard, values_of
+from enginesmith_worker.passes.structure import infer_types, inputs_of, is_standard, values_of
 
 _NAMES_SHOWN = 5
+_AXES_AS_INPUT = 13
 
 
 def drop_default_reductions(model: ir.Model) -> None:
@@ -16,6 +17,42 @@ def drop_default_reductions(model: ir.Model) -> None:
     for node in model.graph.all_nodes():
         if is_standard(node, "ScatterND", "ScatterElements") and node.attributes.get_string("reduction") == "none":
             del node.attributes["reduction"]
+
+
+def pin_squeezes(model: ir.Model) -> list[str]:
+    """Needs a flat graph. Leaves axes on each Squeeze of a tensor with a free axis, and returns a notice for each.
+
+    With no axes, ONNX also drops a free axis whenever its size is 1, and TensorRT either keeps it or refuses the
+    node. With the axes written out, the graph that is scored on the CPU is the one that is built.
+    """
+    loose = [node for node in model.graph if is_standard(node, "Squeeze") and len(inputs_of(node)) == 1]
+    loose = [node for node in loose if "axes" not in node.attributes and _may_have_a_free_axis(node.inputs[0])]
+    if loose:
+        infer_types(model)
+    notices = []
+    for node in loose:
+        (data,) = inputs_of(node)
+        if data.shape is None or data.shape.is_static():
+            continue
+        axes = [axis for axis, size in enumerate(data.shape) if size == 1]
+        if not axes:
+            node.op_type = "Identity"
+        elif model.opset_imports[""] < _AXES_AS_INPUT:
+            node.attributes["axes"] = ir.AttrInt64s("axes", axes)
+        else:
+            constant = ir.node("Constant", [], {"value_ints": axes})
+            model.graph.insert_before(node, constant)
+            node.resize_inputs(2)
+            node.replace_input_with(1, constant.outputs[0])
+        notices.append(
+            f"node {node.name} squeezes every axis of size 1, but TensorRT keeps a free axis even at that size; "
+            "name the axes, as in squeeze(-1)"
+        )
+    return notices
+
+
+def _may_have_a_free_axis(value: ir.Value | None) -> bool:
+    return value is not None and (value.shape is None or not value.shape.is_static())
 
 
 def narrow_float64(model: ir.Model) -> list[str]:

@@ -75,7 +75,7 @@ def plan_precision(
         candidates = [node for node in graph if floats.can_narrow(node, dtype, opset)]
         hazards = find_hazards(graph, spans, dtype)
     for node in candidates:
-        if reason := _structural_reason(node) or hazards.get(node):
+        if reason := _structural_reason(node, precision) or hazards.get(node):
             reasons.setdefault(node, reason)
     listed = set(candidates)
     for node in graph:
@@ -103,11 +103,13 @@ def _bypass_weight_aliases(graph: ir.Graph) -> None:
                 user.replace_input_with(position, node.inputs[0])
 
 
-def _structural_reason(node: ir.Node) -> str | None:
+def _structural_reason(node: ir.Node, precision: Precision) -> str | None:
     if KEEP_KEY in node.metadata_props:
         return "the model marks it to stay in fp32"
     if any(op_of(value.producer()) == "DequantizeLinear" for value in inputs_of(node)):
         return "the model quantises it already"
+    if precision == "bf16" and op_of(node) in ("ConvTranspose", "GRU"):
+        return "TensorRT for RTX cannot build it in bf16"
     return None
 
 
