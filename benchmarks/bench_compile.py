@@ -14,6 +14,7 @@ from shutil import copyfile
 from statistics import median
 
 import onnx
+import psutil
 
 from benchmarks.measure import Row, alternate, seconds
 from enginesmith_shared.api import Job
@@ -25,7 +26,8 @@ from tests.support.fleet import ROOT, Fleet
 from tests.support.servers import Redis
 
 BIN = Path(sys.executable).parent
-ROUNDS = 5
+ROUNDS = 7
+SETTLE_SECONDS = 3
 
 
 def run(*command: object) -> float:
@@ -33,7 +35,9 @@ def run(*command: object) -> float:
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
 
-    os.sync()  # so that no run pays for flushing what the one before it wrote
+    # No run should pay for flushing what the one before it wrote, or share the cores with a worker tidying up.
+    os.sync()
+    time.sleep(SETTLE_SECONDS)
     return seconds(call)
 
 
@@ -94,9 +98,11 @@ def rows(folder: Path) -> Iterator[Row]:
 
         def first() -> float:
             unseen_copies(model, npz, folder, next(numbers))
+            before = psutil.cpu_times()
             taken = run(*command)
-            began = time.time() - taken
+            began, after = time.time() - taken, psutil.cpu_times()
             phases.append(split(client.jobs(limit=1)[0], began, taken, folder / "model.tgz"))
+            phases[-1] |= {"user CPU time": after.user - before.user, "kernel CPU time": after.system - before.system}
             return taken
 
         peer, fresh, cached = alternate(lambda: run(*by_hand), first, lambda: run(*command), rounds=ROUNDS)
