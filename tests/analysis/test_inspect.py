@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from enginesmith.analysis import inspect
+from enginesmith.inspection.declared import in_python
 from enginesmith_shared.analysis import plan_memory
 from enginesmith_shared.api import BuildOptions
 from enginesmith_shared.onnx_files import save_onnx
@@ -215,3 +216,17 @@ def test_an_output_whose_rank_changes_with_the_size_is_still_shown(tmp_path):
     model = parse_model("g (float[N, 1] x) => (float[N] y) { y = Squeeze(x) }")
     (output,) = inspect(save_stamped(model, tmp_path / "m.onnx", N="1..4..9")).outputs
     assert output.shape == (None,)
+
+
+@pytest.mark.parametrize(
+    ("declared", "shown"),
+    [
+        ("TruncToInt(1.5*ToFloat(n))", "int(1.5 * n)"),
+        ("Max(0, 2*CeilToInt(IntTrueDiv(n + 1, 2)))", "max(0, 2 * ceil((n + 1) / 2))"),
+        ("2*PythonMod(-n, 4)", "2 * (-n % 4)"),
+        ("u0 + n", None),
+        ("what?", None),
+    ],
+)
+def test_a_bundles_output_axes_are_shown_in_python(declared, shown):
+    assert in_python(declared, ["n"]) == shown

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection
 from pathlib import Path
 
 from enginesmith.inspection.budget import interpolated_budget
+from enginesmith.inspection.declared import in_python
 from enginesmith.inspection.report import Inspection, Output, inputs_of, profiles_of
 from enginesmith_shared.analysis.records import POINTS, Finding
 from enginesmith_shared.bundle import unpack_bundle
@@ -16,8 +16,6 @@ from enginesmith_shared.signature import OutputSpec
 from enginesmith_shared.targets import Precision, Target
 
 _USE_THE_MODEL = "inspect the ONNX file that it was built from"
-_NAME = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")
-"""In an expression, a word that is not a function."""
 
 
 def inspect_bundle(path: Path, target: Target | None, precision: Precision | None, budget: int | None) -> Inspection:
@@ -43,12 +41,8 @@ def inspect_bundle(path: Path, target: Target | None, precision: Precision | Non
 
 
 def _output(spec: OutputSpec, symbols: Collection[str]) -> Output:
-    """As the exporter declared it, but for the names that it made up for sizes that data sets."""
-
-    def known(axis: int | str | None) -> int | str | None:
-        return axis if all(name in symbols for name in _NAME.findall(str(axis))) else None
-
-    return Output(name=spec.name, dtype=spec.dtype, shape=spec.shape and tuple(map(known, spec.shape)))
+    shape = spec.shape and tuple(in_python(axis, symbols) for axis in spec.shape)
+    return Output(name=spec.name, dtype=spec.dtype, shape=shape)
 
 
 def _other_target(manifest: Manifest, target: Target) -> tuple[Finding, ...]:
