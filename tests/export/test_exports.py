@@ -79,6 +79,9 @@ CASES = {
         " x.roll(n // 2, 0), x.repeat_interleave(n, 1), F.one_hot(at, n), x.new_tensor([n, 2]), torch.arange(0.5, n),"
         " x.take_along_dim(x.argmax(1, keepdim=True), 1))"
     ),
+    "rarer spellings of arguments": Case(
+        "return x.chunk(3, axis=1), x[:, :1].squeeze(axis=1), torch.clamp(x, 0, out=torch.empty_like(x))"
+    ),
     "a mean by scatter": Case(
         "at = (x > 0).long() * 2\n"
         "return torch.ones(4, 3).scatter_reduce_(0, at, x, 'mean', include_self=False),"

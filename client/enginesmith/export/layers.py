@@ -5,6 +5,7 @@ Each stand-in takes the function's own arguments, and returns `NotImplemented` w
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -78,9 +79,9 @@ def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Te
     return distances
 
 
-def _squeeze(input: Tensor, dim: Any = None, *more: int, **others: Any) -> Any:
+def _squeeze(input: Tensor, dim: Any = None) -> Any:
     """PyTorch leaves an axis alone unless its size is 1, where ONNX fails."""
-    if dim is None or more or others or input.ndim == 0:
+    if dim is None or input.ndim == 0:
         return NotImplemented
     dims = dim if isinstance(dim, tuple | list) else [dim]
     ones = [each for each in dims if guard_or_false(input.shape[each] == 1)]
@@ -119,9 +120,18 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
 
 class _StandIns(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        stand_in = _STAND_INS.get(func)
-        result = stand_in(*args, **(kwargs or {})) if stand_in else NotImplemented
-        return func(*args, **(kwargs or {})) if result is NotImplemented else result
+        stand_in, kwargs = _STAND_INS.get(func), kwargs or {}
+        result = stand_in(*args, **kwargs) if stand_in and _takes(stand_in, args, kwargs) else NotImplemented
+        return func(*args, **kwargs) if result is NotImplemented else result
+
+
+def _takes(stand_in: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    """PyTorch has rarer spellings too, such as `axis=` and `out=`, which are left to it."""
+    try:
+        inspect.signature(stand_in).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return kwargs.get("out") is None
 
 
 def _encoder_forward(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
