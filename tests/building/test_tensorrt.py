@@ -158,3 +158,13 @@ def test_a_squeeze_with_no_axes_is_checked_as_tensorrt_runs_it(tmp_path, opset, 
     bundle = build(files, "rtx")
     assert outputs_of(bundle)[0].shape == ((1,) if width == 1 else (1, 2))
     assert "Squeeze_0 squeezes every axis of size 1" in bundle.manifest.notices[0]
+
+
+def test_a_squeeze_is_left_alone_where_inference_merely_lost_the_sizes(tmp_path):
+    text = """g (float[3] x) => (float[3] y) {
+        sizes = Abs(negated)
+        column = Reshape(x, sizes)
+        y = Squeeze(column)
+    }"""
+    bundle = build(save(tmp_path, parse_model(text, negated=np.int64([-3, -1])), {"x": normal(3)}), "rtx")
+    assert (outputs_of(bundle)[0].shape, bundle.manifest.notices) == ((3,), ())

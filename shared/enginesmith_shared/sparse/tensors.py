@@ -125,7 +125,7 @@ class Tensor:
 
     def arange(self, start: int = 0) -> Tensor:
         """As many consecutive int32 values as this int64[1] says."""
-        stop = self.op("Squeeze").cast(INT32) + start
+        stop = self.op("Squeeze", self.writer.constant([0])).cast(INT32) + start
         return stop.like(start).op("Range", stop, stop.like(1))
 
     def concat(self, *others: Operand, axis: int = 0) -> Tensor:

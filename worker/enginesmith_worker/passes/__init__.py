@@ -40,4 +40,4 @@ def normalise(model: ir.Model, signature: Signature, backend: Backend, precision
     if backend == "cpu":
         return []
     drop_default_reductions(model)
-    return pin_squeezes(model) + narrow_float64(model)
+    return pin_squeezes(model, signature.profiles[0]) + narrow_float64(model)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import onnx_ir as ir
 
 from enginesmith_shared.errors import BuildError
@@ -19,22 +21,26 @@ def drop_default_reductions(model: ir.Model) -> None:
             del node.attributes["reduction"]
 
 
-def pin_squeezes(model: ir.Model) -> list[str]:
+def pin_squeezes(model: ir.Model, symbols: Collection[str]) -> list[str]:
     """Needs a flat graph. Leaves axes on each Squeeze of a tensor with a free axis, and returns a notice for each.
 
     With no axes, ONNX also drops a free axis whenever its size is 1, and TensorRT either keeps it or refuses the
     node. With the axes written out, the graph that is scored on the CPU is the one that is built.
+
+    Only the inputs' own `symbols` count as free. A size that inference has merely lost may be 1 to TensorRT.
     """
-    loose = [node for node in model.graph if is_standard(node, "Squeeze") and len(inputs_of(node)) == 1]
-    loose = [node for node in loose if "axes" not in node.attributes and _may_have_a_free_axis(node.inputs[0])]
-    if loose:
+    squeezes = (node for node in model.graph if is_standard(node, "Squeeze"))
+    loose = [node for node in squeezes if len(inputs_of(node)) == 1 and "axes" not in node.attributes]
+    if symbols and loose:
         infer_types(model)
     notices = []
     for node in loose:
         (data,) = inputs_of(node)
-        if data.shape is None or data.shape.is_static():
+        sizes = list(data.shape or ())
+        named = [size.value for size in sizes if not isinstance(size, int)]
+        if not named or not all(name in symbols for name in named):
             continue
-        axes = [axis for axis, size in enumerate(data.shape) if size == 1]
+        axes = [axis for axis, size in enumerate(sizes) if size == 1]
         if not axes:
             node.op_type = "Identity"
         elif model.opset_imports[""] < _AXES_AS_INPUT:
@@ -49,10 +55,6 @@ def pin_squeezes(model: ir.Model) -> list[str]:
             "name the axes, as in squeeze(-1)"
         )
     return notices
-
-
-def _may_have_a_free_axis(value: ir.Value | None) -> bool:
-    return value is not None and (value.shape is None or not value.shape.is_static())
 
 
 def narrow_float64(model: ir.Model) -> list[str]:
