@@ -1,9 +1,18 @@
-"""Replacing the one scatter that neither runtime does right."""
+"""Writing scatters in the forms that the runtimes take, and do right."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 import onnx_ir as ir
+
+
+def drop_default_reductions(nodes: Iterable[ir.Node]) -> None:
+    """Leaves no scatter with `reduction="none"`, which early TensorRT 10 parsers refuse."""
+    for node in nodes:
+        if _is_one_of(node, "ScatterElements", "ScatterND") and node.attributes.get_string("reduction") == "none":
+            del node.attributes["reduction"]
 
 
 def replace_accumulating_scatter_nd(model: ir.Model) -> None:
@@ -12,9 +21,12 @@ def replace_accumulating_scatter_nd(model: ir.Model) -> None:
     Where indices repeat, ONNX Runtime's threads race in ScatterND and lose terms, and TensorRT does not parse it.
     """
     for node in list(model.graph.all_nodes()):
-        is_scatter = node.op_type == "ScatterND" and node.domain in ("", "ai.onnx")
-        if is_scatter and node.attributes.get_string("reduction", "none") != "none":
+        if _is_one_of(node, "ScatterND") and node.attributes.get_string("reduction", "none") != "none":
             _replace(node)
+
+
+def _is_one_of(node: ir.Node, *op_types: str) -> bool:
+    return node.domain in ("", "ai.onnx") and node.op_type in op_types
 
 
 def _replace(node: ir.Node) -> None:

@@ -12,6 +12,7 @@ from onnx_ir.passes import common as passes
 
 from enginesmith.export import blame
 from enginesmith_shared.float64 import narrow_attributes, narrow_value
+from enginesmith_shared.scatters import drop_default_reductions
 from enginesmith_shared.signature import Signature
 
 MODULE_KEY = "enginesmith.module"
@@ -94,8 +95,7 @@ def tidy(model: ir.Model) -> dict[str, tuple[blame.Line, ...]]:
             del holder.metadata_props[key]
     for node in all_nodes(model):
         node.doc_string = None  # older exporters put the stack trace here
-        if node.op_type in ("ScatterND", "ScatterElements") and node.attributes.get_string("reduction") == "none":
-            del node.attributes["reduction"]  # the default, but early TensorRT 10 refuses to see it
+    drop_default_reductions(all_nodes(model))
     passes.NameFixPass()(model)
     return stacks
 

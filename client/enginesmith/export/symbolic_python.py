@@ -12,8 +12,9 @@ from unittest import mock
 import numpy as np
 import torch
 
+from enginesmith.export.size_arguments import is_free
+
 Namespace = dict[str, Any]
-_SYMBOLIC = (torch.SymInt, torch.SymFloat)
 
 
 def _len(value: Any) -> Any:
@@ -33,7 +34,7 @@ _FUNCTIONS = {"sqrt": _root, **{name: _as_tensor(name) for name in ("log", "log2
 
 def _symbolic(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and isinstance(args[0], _SYMBOLIC):
+        if len(args) == 1 and is_free(args[0]):
             return _FUNCTIONS[function.__name__](args[0])
         return function(*args, **kwargs)
 
@@ -48,7 +49,7 @@ class _Conversion(type):
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         builtin = cls.__bases__[0]
-        if args and isinstance(args[0], _SYMBOLIC):
+        if args and is_free(args[0]):
             return torch.sym_int(args[0]) if builtin is int else torch.sym_float(args[0])
         return builtin(*args, **kwargs)
 

@@ -122,7 +122,7 @@ def _output(spec: OutputSpec, inferred: _Shape, ranges: Mapping[str, Range], see
 
     def holds(expr: Expr, axis: int) -> bool:
         found = [(sizes, shapes[spec.name]) for sizes, shapes in seen]
-        return all(shape and (substitute(expr, sizes),) == tuple(shape[axis : axis + 1]) for sizes, shape in found)
+        return all(shape and axis < len(shape) and substitute(expr, sizes) == shape[axis] for sizes, shape in found)
 
     def length(axis: int) -> int | str | None:
         if axis == 0 and spec.rows_from:

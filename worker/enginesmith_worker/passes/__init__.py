@@ -9,14 +9,14 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from enginesmith_shared import sparse
-from enginesmith_shared.scatters import replace_accumulating_scatter_nd
+from enginesmith_shared.scatters import drop_default_reductions, replace_accumulating_scatter_nd
 from enginesmith_shared.signature import Signature
 from enginesmith_shared.targets import Backend, Precision
 from enginesmith_worker.passes.attention import drop_needless_nan_guards
 from enginesmith_worker.passes.inputs import declare_inputs
 from enginesmith_worker.passes.opset import raise_opset
 from enginesmith_worker.passes.structure import flatten
-from enginesmith_worker.passes.tensorrt import drop_default_reductions, narrow_float64, pin_squeezes
+from enginesmith_worker.passes.tensorrt import narrow_float64, pin_squeezes
 
 _OLDEST_OPSET: dict[Precision, int] = {
     "fp32": 7,  # the oldest that ONNX Runtime and TensorRT read
@@ -39,5 +39,5 @@ def normalise(model: ir.Model, signature: Signature, backend: Backend, precision
     common.NameFixPass()(model)
     if backend == "cpu":
         return []
-    drop_default_reductions(model)
+    drop_default_reductions(model.graph.all_nodes())
     return pin_squeezes(model, signature.profiles[0]) + narrow_float64(model)

@@ -14,13 +14,6 @@ _NAMES_SHOWN = 5
 _AXES_AS_INPUT = 13
 
 
-def drop_default_reductions(model: ir.Model) -> None:
-    """Needs a flat graph. Leaves no scatter with `reduction="none"`, which early TensorRT 10 parsers refuse."""
-    for node in model.graph.all_nodes():
-        if is_standard(node, "ScatterND", "ScatterElements") and node.attributes.get_string("reduction") == "none":
-            del node.attributes["reduction"]
-
-
 def pin_squeezes(model: ir.Model, symbols: Collection[str]) -> list[str]:
     """Needs a flat graph. Leaves axes on each Squeeze of a tensor with a free axis, and returns a notice for each.
 
