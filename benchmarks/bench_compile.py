@@ -17,10 +17,10 @@ import onnx
 import psutil
 
 from benchmarks.measure import Row, alternate, seconds
-from enginesmith_shared.api import Job
-from enginesmith_shared.bundle import read_manifest
-from enginesmith_shared.graph_signature import resolve_model
-from enginesmith_shared.onnx_files import load_onnx
+from enginesmith_shared.formats.bundle import read_manifest
+from enginesmith_shared.formats.graph_signature import resolve_model
+from enginesmith_shared.formats.onnx_files import load_onnx
+from enginesmith_shared.protocol.rest import Job
 from examples.resnet50 import DYNAMIC_DIMS
 from tests.support.fleet import ROOT, Fleet
 from tests.support.servers import Redis

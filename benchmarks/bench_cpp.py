@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.bench_engine import ROUNDS, build_minilm
 from benchmarks.measure import Row
-from enginesmith_shared.bundle import unpack_bundle
+from enginesmith_shared.formats.bundle import unpack_bundle
 from tests.cpp.native import SOURCE, build_project, call
 
 TOKENS = 32

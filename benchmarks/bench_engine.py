@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.measure import Row, race
 from enginesmith import Client, Engine, prepare
-from enginesmith_shared.bundle import unpack_bundle
+from enginesmith_shared.formats.bundle import unpack_bundle
 from examples import minilm
 
 # Two sessions with pools of their own would each slow the other's next call with threads that still spin.

@@ -31,8 +31,8 @@ from enginesmith_server.db.tables import jobs, tallies
 from enginesmith_server.serving import Server
 from enginesmith_server.settings import Settings
 from enginesmith_server.tokens import Role, create_token
-from enginesmith_shared.api import Artifact, Job, JobEvent, JobState
-from enginesmith_shared.signature import Dim, InputRange
+from enginesmith_shared.formats.signature import Dim, InputRange
+from enginesmith_shared.protocol.rest import Artifact, Job, JobEvent, JobState
 
 FEW, MANY = 10_000, 100_000
 PAGE = 50

@@ -13,9 +13,9 @@ import onnx_ir as ir
 
 from benchmarks.measure import Row, alternate, seconds
 from enginesmith.analysis import inspect
-from enginesmith_shared.signature import InputSpec, OutputSpec, Range
-from enginesmith_shared.sizes import format_bytes
-from enginesmith_shared.stamp import Stamp, write_stamp
+from enginesmith_shared.formats.signature import InputSpec, OutputSpec, Range
+from enginesmith_shared.formats.stamp import Stamp, write_stamp
+from enginesmith_shared.system.sizes import format_bytes
 
 RESNET_50_BLOCKS = 16
 # A child starts with its parent's high-water mark, so a small process has to stand between this one and the command.

@@ -17,8 +17,8 @@ import torch
 
 from benchmarks.measure import Row, race
 from enginesmith import Client, Engine, prepare
-from enginesmith.export.model_file import open_model_file
-from enginesmith_shared.samples import read_samples
+from enginesmith.export.sources.model_file import open_model_file
+from enginesmith_shared.formats.samples import read_samples
 from enginesmith_shared.scoring import TOLERANCES, score
 from examples.lidar.sweeps import generate_sweep, voxelize
 

@@ -17,9 +17,9 @@ from pathlib import Path
 from benchmarks.measure import Row, alternate
 from enginesmith import Client, prepare
 from enginesmith_runtime.devices import find_gpus
-from enginesmith_shared.bundle import unpack_bundle
-from enginesmith_shared.manifest import BUILT_ONNX
-from enginesmith_shared.signature import Signature, describe_shape
+from enginesmith_shared.formats.bundle import unpack_bundle
+from enginesmith_shared.formats.manifest import BUILT_ONNX
+from enginesmith_shared.formats.signature import Signature, describe_shape
 
 ROUNDS = 3
 POINTS = ("min", "opt", "max")

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from enginesmith_runtime.trt.cuda import Driver
 from enginesmith_runtime.trt.library import PRODUCTS, load_tensorrt
 from enginesmith_shared.errors import EnginesmithError, IncompatibleEngineError
-from enginesmith_shared.extras import require
-from enginesmith_shared.manifest import BuiltBy
+from enginesmith_shared.formats.manifest import BuiltBy
+from enginesmith_shared.system.extras import require
 
 _MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 

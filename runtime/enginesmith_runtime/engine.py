@@ -14,11 +14,11 @@ from enginesmith_runtime.devices import require_can_run
 from enginesmith_runtime.inputs import check_without_engine
 from enginesmith_runtime.runner import closed_error
 from enginesmith_runtime.session import Session
-from enginesmith_shared.bundle import read_manifest, unpack_bundle
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.files import StrPath
-from enginesmith_shared.manifest import Manifest
-from enginesmith_shared.npz import Arrays
+from enginesmith_shared.formats.bundle import read_manifest, unpack_bundle
+from enginesmith_shared.formats.manifest import Manifest
+from enginesmith_shared.formats.npz import Arrays
+from enginesmith_shared.system.files import StrPath
 
 
 class Engine:

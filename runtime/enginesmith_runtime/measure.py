@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from enginesmith_runtime.engine import unpacked_engine
 from enginesmith_runtime.runner import Budget
 from enginesmith_runtime.session import Session
-from enginesmith_shared.bundle import read_manifest
-from enginesmith_shared.captures import CaptureReport, Captures, LayerTime, SampleRun
 from enginesmith_shared.errors import EnginesmithError
-from enginesmith_shared.files import StrPath
-from enginesmith_shared.npz import Arrays, digest_arrays
-from enginesmith_shared.samples import Sample
+from enginesmith_shared.formats.bundle import read_manifest
+from enginesmith_shared.formats.captures import CaptureReport, Captures, LayerTime, SampleRun
+from enginesmith_shared.formats.npz import Arrays, digest_arrays
+from enginesmith_shared.formats.samples import Sample
+from enginesmith_shared.system.files import StrPath
 
 _PROFILED_RUNS = 5
 

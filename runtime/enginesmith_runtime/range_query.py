@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from enginesmith_shared.bundle import is_bundle, read_manifest
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.files import StrPath, existing_file
-from enginesmith_shared.graph_signature import declared_shape, graph_inputs, resolve_model
-from enginesmith_shared.onnx_files import load_onnx
-from enginesmith_shared.signature import Signature, axis_label
-from enginesmith_shared.stamp import STAMP_KEY
+from enginesmith_shared.formats.bundle import is_bundle, read_manifest
+from enginesmith_shared.formats.graph_signature import declared_shape, graph_inputs, resolve_model
+from enginesmith_shared.formats.onnx_files import load_onnx
+from enginesmith_shared.formats.signature import Signature, axis_label
+from enginesmith_shared.formats.stamp import STAMP_KEY
+from enginesmith_shared.system.files import StrPath, existing_file
 
 
 def input_dims_range(path: StrPath, input: int | str, profile: int | None = None) -> list[tuple[int, int]]:

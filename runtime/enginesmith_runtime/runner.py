@@ -11,8 +11,8 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
 import numpy as np
 
 from enginesmith_shared.errors import ExecutionError
-from enginesmith_shared.npz import Array, Arrays
-from enginesmith_shared.timing import Latency
+from enginesmith_shared.formats.npz import Array, Arrays
+from enginesmith_shared.system.timing import Latency
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from enginesmith_runtime.cpu import CpuRunner
 from enginesmith_runtime.inputs import Inputs
+from enginesmith_runtime.ort.runner import CpuRunner
 from enginesmith_runtime.runner import Runner
 from enginesmith_shared.errors import CapacityExceededError, ExecutionError, InvalidValueError
-from enginesmith_shared.files import StrPath
-from enginesmith_shared.npz import Arrays
-from enginesmith_shared.signature import Signature
+from enginesmith_shared.formats.npz import Arrays
+from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.system.files import StrPath
 from enginesmith_shared.targets import Backend
 
 

@@ -13,7 +13,7 @@ from enginesmith_server import dashboard
 from enginesmith_server.gateway import Gateway
 from enginesmith_server.settings import Settings
 from enginesmith_server.web import artifact_routes, blob_routes, fleet_routes, job_routes, worker_routes
-from enginesmith_server.web.door import Door
+from enginesmith_server.web.loopback import Door
 from enginesmith_server.web.openapi import DescribedApp
 from enginesmith_server.web.problems import answer_errors_as_problems
 from enginesmith_shared import __version__

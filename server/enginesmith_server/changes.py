@@ -11,7 +11,7 @@ from sqlalchemy import select
 
 from enginesmith_server.db.lookups import Lookups
 from enginesmith_server.db.tables import service
-from enginesmith_shared.api import MAX_WAIT_SECONDS
+from enginesmith_shared.protocol.rest import MAX_WAIT_SECONDS
 
 LOOK_SECONDS = 0.05
 _COUNTERS = select(service.c.job_changes, service.c.log_changes)

@@ -6,14 +6,14 @@ import threading
 from collections.abc import Callable
 
 from enginesmith_server import retention
-from enginesmith_server.blobs.vault import Vault, open_store
+from enginesmith_server.blobs.service import Vault, open_store
 from enginesmith_server.changes import Changes
-from enginesmith_server.circle import Circle, EmbeddedCircle
 from enginesmith_server.db.lookups import Lookups
 from enginesmith_server.db.schema import open_database
-from enginesmith_server.doorbell import Doorbell
-from enginesmith_server.jobs import recovery
-from enginesmith_server.jobs.dispatch import Dispatch
+from enginesmith_server.fleet import recovery
+from enginesmith_server.fleet.dispatch import Dispatch
+from enginesmith_server.fleet.notifier import Doorbell
+from enginesmith_server.fleet.scope import Circle, EmbeddedCircle
 from enginesmith_server.jobs.submission import Submissions
 from enginesmith_server.log import log
 from enginesmith_server.settings import Settings

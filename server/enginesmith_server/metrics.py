@@ -13,7 +13,7 @@ from sqlalchemy import func, select
 from enginesmith_server.db.tables import blobs
 from enginesmith_server.gateway import Gateway
 from enginesmith_server.jobs import views
-from enginesmith_shared.api import JobState
+from enginesmith_shared.protocol.rest import JobState
 
 MEDIA_TYPE = "text/plain; version=0.0.4"
 _BY_TARGET = {

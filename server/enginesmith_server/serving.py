@@ -8,7 +8,7 @@ import threading
 import uvicorn
 
 from enginesmith_server.app import create_app
-from enginesmith_server.inspection.reader_process import reader_process
+from enginesmith_server.preflight.reader_process import reader_process
 from enginesmith_server.settings import Settings
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from enginesmith_shared import environment
-from enginesmith_shared.doorbell import MEMORY_BROKER
 from enginesmith_shared.errors import InputError
+from enginesmith_shared.protocol.broker import MEMORY_BROKER
+from enginesmith_shared.system import environment
 
 
 @dataclass(frozen=True)

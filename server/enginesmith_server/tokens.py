@@ -13,7 +13,7 @@ from enginesmith_server.db.lookups import Lookups
 from enginesmith_server.db.tables import tokens
 from enginesmith_server.settings import Settings
 from enginesmith_shared.errors import InputError, did_you_mean
-from enginesmith_shared.records import Record
+from enginesmith_shared.formats.records import Record
 
 _ANY_EVER = select(exists(tokens.select()))
 _ROLE = select(tokens.c.role).where(tokens.c.secret_hash == bindparam("hash"), tokens.c.revoked_at.is_(None))

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from enginesmith_shared.npz import Array
-from enginesmith_shared.records import Record
+from enginesmith_shared.formats.npz import Array
+from enginesmith_shared.formats.records import Record
 from enginesmith_shared.targets import Precision
 
 

@@ -5,13 +5,13 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
+from enginesmith.export.ranges.grammar import parse_range
 from enginesmith_shared.analysis import infer_shapes
-from enginesmith_shared.analysis.dims import substitute
-from enginesmith_shared.graph_signature import declared_shape, dtype_name, graph_inputs, output_spec
-from enginesmith_shared.onnx_files import save_onnx
-from enginesmith_shared.ranges import parse_range
-from enginesmith_shared.signature import InputSpec
-from enginesmith_shared.stamp import Stamp, write_stamp
+from enginesmith_shared.analysis.shapes.dims import substitute
+from enginesmith_shared.formats.graph_signature import declared_shape, dtype_name, graph_inputs, output_spec
+from enginesmith_shared.formats.onnx_files import save_onnx
+from enginesmith_shared.formats.signature import InputSpec
+from enginesmith_shared.formats.stamp import Stamp, write_stamp
 
 
 def stamp_for(model, steps=None, **ranges):

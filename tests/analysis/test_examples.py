@@ -7,8 +7,8 @@ import pytest
 
 from benchmarks.bench_memory import prepared
 from enginesmith.analysis import inspect
-from enginesmith_shared.onnx_files import load_onnx
-from enginesmith_shared.stamp import read_stamp
+from enginesmith_shared.formats.onnx_files import load_onnx
+from enginesmith_shared.formats.stamp import read_stamp
 from tests.analysis.graphs import assert_shapes_are_real
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -9,11 +9,11 @@ import pytest
 from enginesmith.analysis import inspect
 from enginesmith.inspection.declared import in_python
 from enginesmith_shared.analysis import plan_memory
-from enginesmith_shared.api import BuildOptions
-from enginesmith_shared.onnx_files import save_onnx
-from enginesmith_shared.signature import Step
-from enginesmith_worker.build import build_bundle
+from enginesmith_shared.formats.onnx_files import save_onnx
+from enginesmith_shared.formats.signature import Step
+from enginesmith_shared.protocol.rest import BuildOptions
 from enginesmith_worker.build_request import BuildRequest
+from enginesmith_worker.jobs.build.bundle import build_bundle
 from tests.analysis.graphs import ints, save_stamped, stamp_for, zeros
 from tests.support.models import parse_model, prepare_points
 

@@ -3,11 +3,11 @@ import pytest
 
 from enginesmith import InputError
 from enginesmith_shared.analysis import estimate_memory, plan_memory, register_memory_fn, try_plan_memory
-from enginesmith_shared.api import BuildOptions
-from enginesmith_shared.manifest import MemoryFigures
-from enginesmith_shared.signature import Step, ValueRange
-from enginesmith_worker.build import build_bundle
+from enginesmith_shared.formats.manifest import MemoryFigures
+from enginesmith_shared.formats.signature import Step, ValueRange
+from enginesmith_shared.protocol.rest import BuildOptions
 from enginesmith_worker.build_request import BuildRequest
+from enginesmith_worker.jobs.build.bundle import build_bundle
 from tests.analysis.graphs import ints, parse_with_domains, save_stamped, stamp_for, zeros
 from tests.support.models import parse_model
 

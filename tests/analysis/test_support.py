@@ -6,7 +6,8 @@ import onnx_ir as ir
 import pytest
 
 from enginesmith import BuildError
-from enginesmith_shared.analysis import check_support, find_unsupported, support, tensorrt_limits
+from enginesmith_shared.analysis import check_support, find_unsupported
+from enginesmith_shared.analysis.support import check, tensorrt_limits
 from enginesmith_shared.targets import parse_target
 from tests.analysis.graphs import ints, parse_with_domains
 from tests.support.models import parse_model
@@ -110,7 +111,7 @@ def test_no_operator_that_onnx_runtime_or_the_parser_knows_is_refused(rtx):
         assert findings(model, "cpu") == [], op_type
         if not onnx.defs.has(op_type) and rtx.knows(op_type):
             assert findings(model, "rtx") == [], op_type
-    assert not any(map(onnx.defs.has, support.ORT_EXTRA_OPERATORS))
+    assert not any(map(onnx.defs.has, check.ORT_EXTRA_OPERATORS))
 
 
 @pytest.mark.parametrize("target", ["cpu", "rtx", "orin"])

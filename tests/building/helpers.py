@@ -10,14 +10,14 @@ import onnx.reference
 import onnxruntime
 import pytest
 
-from enginesmith_shared.api import BuildOptions
-from enginesmith_shared.bundle import unpack_bundle
-from enginesmith_shared.captures import read_captures
-from enginesmith_shared.manifest import Manifest
-from enginesmith_shared.onnx_files import save_onnx
-from enginesmith_shared.samples import Sample, write_samples
-from enginesmith_worker.build import build_bundle
+from enginesmith_shared.formats.bundle import unpack_bundle
+from enginesmith_shared.formats.captures import read_captures
+from enginesmith_shared.formats.manifest import Manifest
+from enginesmith_shared.formats.onnx_files import save_onnx
+from enginesmith_shared.formats.samples import Sample, write_samples
+from enginesmith_shared.protocol.rest import BuildOptions
 from enginesmith_worker.build_request import BuildRequest
+from enginesmith_worker.jobs.build.bundle import build_bundle
 
 
 def normal(*shape, scale=1.0, seed=0):

@@ -9,8 +9,8 @@ import onnx_ir as ir
 import pytest
 
 from enginesmith_runtime.engine import Engine
-from enginesmith_shared import onnx_files
 from enginesmith_shared.errors import BuildError, InputError, InvalidShapeError
+from enginesmith_shared.formats import onnx_files
 from enginesmith_worker.builders import local_targets
 from enginesmith_worker.onnx_runtime import open_session, session_options
 from tests.building.helpers import TARGETS, Files, build, error_of, matrix, needs_rtx, normal, outputs_of, save

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from enginesmith_shared.errors import BuildError, InputError
-from enginesmith_shared.samples import Sample, write_samples
+from enginesmith_shared.formats.samples import Sample, write_samples
 from enginesmith_worker.precision import plan
 from tests.building.helpers import TARGETS, Files, build, error_of, matrix, needs_rtx, normal, outputs_of, save
 from tests.support.models import parse_model, point_inputs, prepare_points

@@ -8,10 +8,10 @@ import pytest
 
 from enginesmith_runtime.devices import Gpu
 from enginesmith_shared.errors import BuildError, InputError
-from enginesmith_shared.signature import Range, ValueRange
-from enginesmith_worker import measurement
+from enginesmith_shared.formats.signature import Range, ValueRange
 from enginesmith_worker.builders import local_targets
 from enginesmith_worker.builders.trt import builder
+from enginesmith_worker.jobs.build import measurement
 from tests.analysis.graphs import save_stamped
 from tests.building.helpers import build, error_of, normal, outputs_of, save
 from tests.support.models import parse_model, point_inputs, prepare_points

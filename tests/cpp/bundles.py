@@ -1,12 +1,12 @@
 """Bundles for the C++ tests."""
 
-from enginesmith_shared.api import BuildOptions
-from enginesmith_shared.bundle import write_bundle
-from enginesmith_shared.manifest import BuiltBy, Manifest
-from enginesmith_shared.onnx_files import save_onnx
-from enginesmith_shared.signature import InputSpec, OutputSpec, Range
-from enginesmith_worker.build import build_bundle
+from enginesmith_shared.formats.bundle import write_bundle
+from enginesmith_shared.formats.manifest import BuiltBy, Manifest
+from enginesmith_shared.formats.onnx_files import save_onnx
+from enginesmith_shared.formats.signature import InputSpec, OutputSpec, Range
+from enginesmith_shared.protocol.rest import BuildOptions
 from enginesmith_worker.build_request import BuildRequest
+from enginesmith_worker.jobs.build.bundle import build_bundle
 from tests.support.models import parse_model
 
 

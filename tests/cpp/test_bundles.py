@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from enginesmith import Engine
-from enginesmith_shared import onnx_files
-from enginesmith_shared.bundle import read_manifest
 from enginesmith_shared.errors import InputError
+from enginesmith_shared.formats import onnx_files
+from enginesmith_shared.formats.bundle import read_manifest
 from tests.cpp.bundles import built
 from tests.cpp.native import Refusal, call
 from tests.cpp.parity import same_refusal, same_result

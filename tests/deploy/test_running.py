@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from enginesmith import Client, Engine
-from enginesmith_shared.bundle import read_manifest
+from enginesmith_shared.formats.bundle import read_manifest
 from tests.deploy.files import ROOT, UNIT, Checkout, health_check_of, settings_in
 from tests.deploy.processes import Processes
 from tests.support.models import point_inputs, prepare_points

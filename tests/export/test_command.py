@@ -4,10 +4,10 @@ import onnx
 import pytest
 
 from enginesmith import prepare
-from enginesmith_shared.onnx_files import load_onnx
-from enginesmith_shared.reference import read_reference
-from enginesmith_shared.samples import read_samples
-from enginesmith_shared.stamp import read_stamp
+from enginesmith_shared.formats.onnx_files import load_onnx
+from enginesmith_shared.formats.reference import read_reference
+from enginesmith_shared.formats.samples import read_samples
+from enginesmith_shared.formats.stamp import read_stamp
 from tests.export.kit import Case, flags_in, outputs_in
 
 MODEL = """\

@@ -5,10 +5,10 @@ import onnx
 import pytest
 
 from enginesmith import InputError, prepare
-from enginesmith.export.proof import BRANCHES_KEY
+from enginesmith.export.checking.range_check import BRANCHES_KEY
 from enginesmith_runtime.session import Session
-from enginesmith_shared.onnx_files import load_onnx, save_onnx
-from enginesmith_shared.reference import read_reference
+from enginesmith_shared.formats.onnx_files import load_onnx, save_onnx
+from enginesmith_shared.formats.reference import read_reference
 from tests.export.kit import outputs_in
 from tests.support.models import parse_model, prepare_points
 
@@ -125,7 +125,7 @@ def test_it_needs_an_npz(tmp_path):
 
 
 def test_weights_too_large_for_one_file_go_beside_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("enginesmith_shared.onnx_files.EMBEDDED_WEIGHTS_LIMIT", 1000)
+    monkeypatch.setattr("enginesmith_shared.formats.onnx_files.EMBEDDED_WEIGHTS_LIMIT", 1000)
     result = prepared(tmp_path, parse_model(LINEAR.format("N"), w=WEIGHT), [rows(3)], "0:0=1..9")
     assert list(load_onnx(result.onnx).external) == ["m.onnx.data"]
     np.testing.assert_allclose(run(result, rows(9)), rows(9) @ WEIGHT, atol=1e-5)

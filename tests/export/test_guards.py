@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._sympy.functions import FloorDiv, IntTrueDiv, Max, ModularIndexing, PythonMod, TruncToInt
 
-from enginesmith.export import probes
-from enginesmith.export.guards import Guard, evaluate, witnesses
-from enginesmith_shared.samples import Sample
-from enginesmith_shared.signature import InputSpec, Range, Signature, Step
+from enginesmith.export.checking import probes
+from enginesmith.export.checking.guards import Guard, evaluate, witnesses
+from enginesmith_shared.formats.samples import Sample
+from enginesmith_shared.formats.signature import InputSpec, Range, Signature, Step
 
 N, M = sympy.symbols("N M", integer=True)
 

@@ -9,7 +9,7 @@ import pytest
 import redis
 
 from enginesmith import BuildError, Client, ServiceError
-from enginesmith_shared.files import sha256_file
+from enginesmith_shared.system.files import sha256_file
 from tests.support.fleet import assert_built_once, assert_right_bundle, is_alive, scripted_model, submit
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_until

@@ -6,12 +6,12 @@ import numpy as np
 import onnx
 import pytest
 
-from enginesmith_shared.bundle import read_manifest, unpack_bundle
 from enginesmith_shared.errors import FormatVersionError, InputError
-from enginesmith_shared.files import sha256_file, whole_files
-from enginesmith_shared.graph_signature import resolve_model
-from enginesmith_shared.onnx_files import load_onnx, save_onnx
-from enginesmith_shared.reference import read_reference
+from enginesmith_shared.formats.bundle import read_manifest, unpack_bundle
+from enginesmith_shared.formats.graph_signature import resolve_model
+from enginesmith_shared.formats.onnx_files import load_onnx, save_onnx
+from enginesmith_shared.formats.reference import read_reference
+from enginesmith_shared.system.files import sha256_file, whole_files
 from tests.support.bundles import bundle_for
 from tests.support.models import parse_model, point_inputs, prepare_points
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 
 from enginesmith_shared.errors import FormatVersionError, InputError, InvalidShapeError
-from enginesmith_shared.signature import InputSpec, Range, Signature, Step
-from enginesmith_shared.stamp import STAMP_KEY, read_stamp, write_stamp
+from enginesmith_shared.formats.signature import InputSpec, Range, Signature, Step
+from enginesmith_shared.formats.stamp import STAMP_KEY, read_stamp, write_stamp
 from tests.formats.strategies import stamps
 from tests.support.models import parse_model
 

@@ -1,7 +1,7 @@
 import pytest
 
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.sizes import parse_bytes
+from enginesmith_shared.system.sizes import parse_bytes
 from enginesmith_shared.targets import parse_precision, parse_target
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from enginesmith_server.db.tables import builds, workers
 from enginesmith_server.serving import Server
-from enginesmith_shared.worker_api import PREFIX
+from enginesmith_shared.protocol.workers import PREFIX
 
 REPORT = {
     "manifest": {

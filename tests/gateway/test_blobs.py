@@ -7,9 +7,9 @@ import httpx
 import pytest
 
 from enginesmith_server.blobs import local, s3
-from enginesmith_server.blobs.vault import open_store
+from enginesmith_server.blobs.service import open_store
 from enginesmith_server.web.downloads import disposition
-from enginesmith_shared.worker_api import PREFIX
+from enginesmith_shared.protocol.workers import PREFIX
 from tests.gateway.harness import damage, ok, on_both_databases, on_both_stores, refused, sha256
 from tests.support.servers import wait_until
 

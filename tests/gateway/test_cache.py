@@ -5,8 +5,8 @@ import pytest
 
 import enginesmith_shared
 from enginesmith_server.jobs.cache import spec_key
-from enginesmith_shared.api import BuildSpec
-from enginesmith_shared.signature import Range
+from enginesmith_shared.formats.signature import Range
+from enginesmith_shared.protocol.rest import BuildSpec
 from tests.gateway.harness import damage, ok, on_both_databases, on_both_stores, refused
 from tests.support.models import point_inputs, prepare_points
 

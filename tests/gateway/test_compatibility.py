@@ -5,7 +5,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from enginesmith_server.refusals import STATUS
+from enginesmith_server.errors import STATUS
 from tests.gateway.harness import ok, refused
 
 DATABASE_OF_VERSION_1 = Path(__file__).parents[1] / "compatibility/v1/database.sql"

@@ -6,7 +6,7 @@ from redis import Redis
 from enginesmith_server.db.tables import builds, workers
 from enginesmith_server.db.tables import service as service_table
 from enginesmith_server.jobs import build_logs
-from enginesmith_shared.doorbell import queue_name
+from enginesmith_shared.protocol.broker import queue_name
 from tests.gateway.harness import REPORT, ok, on_both_databases, refused
 from tests.support.servers import wait_until
 

@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from enginesmith_server.inspection import inspector, reader_process
-from enginesmith_shared.onnx_files import save_onnx
-from enginesmith_shared.signature import Range
+from enginesmith_server.preflight import check, reader_process
+from enginesmith_shared.formats.onnx_files import save_onnx
+from enginesmith_shared.formats.signature import Range
 from tests.gateway.harness import ok, on_both_databases, on_both_stores, refused
 from tests.support.models import parse_model, point_inputs, prepare_points
 
@@ -101,7 +101,7 @@ def test_a_worker_without_the_device_sets_no_memory_limit(service, huge):
 
 @on_both_stores
 def test_external_weights_count_without_being_read(service, tmp_path, monkeypatch):
-    monkeypatch.setattr(inspector, "_COPIED_WEIGHT_BYTES", 0)
+    monkeypatch.setattr(check, "_COPIED_WEIGHT_BYTES", 0)
     service.worker(memory=1 << 20)
     model = parse_model("g (float[1, 1024] x) => (float[1, 512] y) { y = MatMul(x, w) }", w=np.ones((1024, 512), "f"))
     files = upload_model(service, tmp_path, model, external=True)
@@ -117,7 +117,7 @@ def test_no_estimate_is_made_from_shapes_that_were_not_read(service, tmp_path, m
     onnx, weights = (service.upload((tmp_path / name).read_bytes()) for name in ("m.onnx", "all"))
     files = {"onnx": onnx, "external_data": {"all": weights}, "npz": None}
     refused(service.try_submit(**files), 422, "memory_exceeded")
-    monkeypatch.setattr(inspector, "_COPIED_WEIGHT_BYTES", 0)
+    monkeypatch.setattr(check, "_COPIED_WEIGHT_BYTES", 0)
     assert service.submit(**files)["inputs"]
 
 
@@ -168,7 +168,7 @@ def test_the_limits_refuse_and_name_their_setting(start, tmp_path):
 
 
 def test_an_npz_too_large_to_load_leaves_the_stamp_to_speak(service, worker, monkeypatch):
-    monkeypatch.setattr(inspector, "_LOADED_NPZ_BYTES", 0)
+    monkeypatch.setattr(check, "_LOADED_NPZ_BYTES", 0)
     assert service.submit()["inputs"][0]["dims"][0]["max"] == 64
 
 

@@ -10,10 +10,10 @@ from enginesmith import Engine
 from enginesmith_runtime.devices import platform_name
 from enginesmith_runtime.trt.cuda import Driver
 from enginesmith_runtime.trt.stream import Stream
-from enginesmith_shared.api import BuildOptions
-from enginesmith_shared.manifest import BuiltBy
-from enginesmith_shared.onnx_files import save_onnx
-from enginesmith_shared.stamp import Stamp, write_stamp
+from enginesmith_shared.formats.manifest import BuiltBy
+from enginesmith_shared.formats.onnx_files import save_onnx
+from enginesmith_shared.formats.stamp import Stamp, write_stamp
+from enginesmith_shared.protocol.rest import BuildOptions
 from enginesmith_worker.build_request import BuildRequest
 from tests.gpu.stand_in.driver import CudaDriver
 from tests.gpu.stand_in.machine import Machine
@@ -65,7 +65,7 @@ class RealSite(Site):
         self.target, self.gpu = target, gpu
 
     def bundle(self, model):
-        from enginesmith_worker.build import build_bundle
+        from enginesmith_worker.jobs.build.bundle import build_bundle
 
         output = next(self.paths)
         write_stamp(model.graph.metadata_props, Stamp(**dict(model.signature), model_id="0" * 64))

@@ -9,7 +9,7 @@ import pytest
 from enginesmith_runtime.measure import capture_bundle
 from enginesmith_runtime.trt.callbacks import layer_profiler, output_allocator
 from enginesmith_runtime.trt.cuda import Driver
-from enginesmith_shared.samples import Sample
+from enginesmith_shared.formats.samples import Sample
 from tests.gpu.models import three_bands
 from tests.gpu.sites import StandInSite
 from tests.gpu.stand_in import driver, tensorrt

@@ -12,7 +12,7 @@ from enginesmith import Engine, InputError, InvalidShapeError
 from enginesmith_runtime.devices import Gpu, find_gpus, why_cannot_run
 from enginesmith_runtime.measure import capture_bundle
 from enginesmith_shared.errors import ExecutionError, IncompatibleEngineError, MissingExtraError
-from enginesmith_shared.samples import Sample
+from enginesmith_shared.formats.samples import Sample
 from tests.gpu.models import finding, three_bands
 from tests.gpu.stand_in.machine import RUN_MS
 from tests.runtime.bundles import make_model, scaling

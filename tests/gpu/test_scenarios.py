@@ -7,7 +7,7 @@ import pytest
 
 from enginesmith import CapacityExceededError, InvalidShapeError
 from enginesmith_runtime.measure import capture_bundle
-from enginesmith_shared.samples import Sample
+from enginesmith_shared.formats.samples import Sample
 from tests.gpu.models import doubling_from_empty, echoing, finding, mixed_types, three_bands
 from tests.runtime.bundles import counting, reshaping, scaling
 from tests.support.models import point_inputs

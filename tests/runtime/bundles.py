@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from enginesmith_shared.bundle import write_bundle
-from enginesmith_shared.graph_signature import declared_shape, dtype_name, output_spec
-from enginesmith_shared.manifest import BuiltBy, Manifest
-from enginesmith_shared.onnx_files import save_onnx
-from enginesmith_shared.signature import Check, InputSpec, OutputSpec, Range, Signature, ValueRange
+from enginesmith_shared.formats.bundle import write_bundle
+from enginesmith_shared.formats.graph_signature import declared_shape, dtype_name, output_spec
+from enginesmith_shared.formats.manifest import BuiltBy, Manifest
+from enginesmith_shared.formats.onnx_files import save_onnx
+from enginesmith_shared.formats.signature import Check, InputSpec, OutputSpec, Range, Signature, ValueRange
 from tests.support.models import parse_model
 
 

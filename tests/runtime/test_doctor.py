@@ -13,8 +13,8 @@ from enginesmith.doctor import machine, survey
 from enginesmith.doctor.sample_model import write_model
 from enginesmith.doctor.self_test import check_bundle
 from enginesmith_runtime.devices import find_gpus
-from enginesmith_shared.graph_signature import resolve_model
-from enginesmith_shared.onnx_files import load_onnx
+from enginesmith_shared.formats.graph_signature import resolve_model
+from enginesmith_shared.formats.onnx_files import load_onnx
 from tests.gpu.sites import StandInSite
 from tests.runtime.bundles import Model, pack
 from tests.support.fleet import Fleet

@@ -9,10 +9,10 @@ import pytest
 
 from enginesmith import CapacityExceededError, Engine, InputError, input_dims_range
 from enginesmith_shared.errors import ExecutionError, IncompatibleEngineError, InvalidValueError, MissingExtraError
-from enginesmith_shared.manifest import BuiltBy
-from enginesmith_shared.onnx_files import save_onnx
-from enginesmith_shared.signature import Check, OutputSpec
-from enginesmith_shared.stamp import Stamp, write_stamp
+from enginesmith_shared.formats.manifest import BuiltBy
+from enginesmith_shared.formats.onnx_files import save_onnx
+from enginesmith_shared.formats.signature import Check, OutputSpec
+from enginesmith_shared.formats.stamp import Stamp, write_stamp
 from tests.runtime.bundles import counting, make_model, pack, scaling
 from tests.support.models import point_inputs
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from enginesmith_runtime.measure import capture_bundle
-from enginesmith_shared.npz import digest_arrays
-from enginesmith_shared.samples import Sample
+from enginesmith_shared.formats.npz import digest_arrays
+from enginesmith_shared.formats.samples import Sample
 from tests.runtime.bundles import counting, make_model, pack, scaling
 from tests.support.models import point_inputs
 

@@ -10,11 +10,11 @@ import torch
 
 from enginesmith import prepare
 from enginesmith_runtime.session import Session
-from enginesmith_shared.api import BuildOptions
-from enginesmith_shared.onnx_files import load_onnx, save_onnx
+from enginesmith_shared.formats.onnx_files import load_onnx, save_onnx
+from enginesmith_shared.protocol.rest import BuildOptions
 from enginesmith_shared.sparse import lower
-from enginesmith_worker.build import build_bundle
 from enginesmith_worker.build_request import BuildRequest
+from enginesmith_worker.jobs.build.bundle import build_bundle
 
 spconv = pytest.importorskip("spconv.pytorch")
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from enginesmith_shared.errors import CapacityExceededError, ExportError, InputError
-from enginesmith_shared.samples import read_samples
+from enginesmith_shared.formats.samples import read_samples
 from enginesmith_shared.sparse.geometry import Grid, Window
 from examples.lidar.sweeps import GRID, generate_sweep, voxelize
 from tests.sparse.harness import Forms, Net, frame, prepare_module, spconv
@@ -58,7 +58,7 @@ def test_a_headroom_below_one_is_refused(tmp_path, headroom):
 
 
 def test_calibration_on_two_sweeps_holds_for_unseen_ones_of_any_size():
-    from enginesmith.sparse.capacity import Calibration, reached_cells, worst_case
+    from enginesmith.export.spconv.capacity import Calibration, reached_cells, worst_case
 
     window = Window((3, 3, 3), (2, 2, 2), (1, 1, 1), (1, 1, 1))
     chain = tuple((window, Grid(1, tuple(-(-size // 2**level) for size in GRID))) for level in (1, 2, 3))

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from enginesmith import Engine
-from enginesmith.export.model_file import open_model_file
-from enginesmith_shared.analysis.support import find_unsupported
-from enginesmith_shared.bundle import unpack_bundle
-from enginesmith_shared.onnx_files import load_onnx
+from enginesmith.export.sources.model_file import open_model_file
+from enginesmith_shared.analysis.support.check import find_unsupported
+from enginesmith_shared.formats.bundle import unpack_bundle
+from enginesmith_shared.formats.onnx_files import load_onnx
 from enginesmith_shared.targets import parse_target
 from examples.lidar.sweeps import generate_sweep, voxelize
 from tests.sparse.harness import build, flat, plain_spconv

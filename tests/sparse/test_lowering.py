@@ -10,12 +10,12 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from enginesmith.sparse.capacity import reached_cells, worst_case
+from enginesmith.export.spconv.capacity import reached_cells, worst_case
 from enginesmith_shared.errors import FormatVersionError, InputError
+from enginesmith_shared.graph.writer import INT32, INT64, Tensor, Writer
 from enginesmith_shared.sparse import DOMAIN, lookup, lower
 from enginesmith_shared.sparse.geometry import Grid, Window
 from enginesmith_shared.sparse.operators import add_functions, attributes_for
-from enginesmith_shared.sparse.tensors import INT32, INT64, Tensor, Writer
 
 FLOAT = ir.DataType.FLOAT
 FORMS = ("functions", "tensorrt", "cpu")

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from enginesmith_shared.errors import BuildError, InputError
-from enginesmith_shared.onnx_outline import read_outline
+from enginesmith_shared.formats.onnx_outline import read_outline
 from enginesmith_worker.builders import register_builder
 from enginesmith_worker.builders.cpu import CpuBuilder
 

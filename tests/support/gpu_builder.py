@@ -1,7 +1,7 @@
 """A worker plug-in that pretends to have one GPU, and builds for `sm_87` as the scripted `cpu` builder does."""
 
 from enginesmith_runtime import devices
-from enginesmith_shared.api import WorkerTarget
+from enginesmith_shared.protocol.rest import WorkerTarget
 from enginesmith_worker.builders import register_builder
 from tests.support.builders import ScriptedBuilder
 

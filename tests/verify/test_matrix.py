@@ -9,7 +9,7 @@ import yaml
 
 from enginesmith import InputError
 from enginesmith.matrix.config import read_config
-from enginesmith_shared.onnx_files import save_onnx
+from enginesmith_shared.formats.onnx_files import save_onnx
 from tests.support.models import parse_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

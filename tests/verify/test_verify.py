@@ -7,10 +7,10 @@ import pytest
 from markdown_it import MarkdownIt
 
 from enginesmith import InputError, verify
-from enginesmith_shared.api import BuildOptions
-from enginesmith_shared.manifest import GRAPH_CHECK, PrecisionReport
-from enginesmith_worker.build import build_bundle
+from enginesmith_shared.formats.manifest import GRAPH_CHECK, PrecisionReport
+from enginesmith_shared.protocol.rest import BuildOptions
 from enginesmith_worker.build_request import BuildRequest
+from enginesmith_worker.jobs.build.bundle import build_bundle
 from tests.support.bundles import bundle_for
 from tests.support.models import point_inputs, prepare_points
 

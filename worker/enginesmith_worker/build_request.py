@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from enginesmith_shared.api import BuildOptions
-from enginesmith_shared.records import Record
+from enginesmith_shared.formats.records import Record
+from enginesmith_shared.protocol.rest import BuildOptions
 
 
 class BuildRequest(Record):

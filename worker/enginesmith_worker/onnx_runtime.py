@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from enginesmith_shared.errors import BuildError
-from enginesmith_shared.extras import require
-from enginesmith_shared.onnx_outline import read_outline
+from enginesmith_shared.formats.onnx_outline import read_outline
+from enginesmith_shared.system.extras import require
 
 _FATAL_ONLY = 4
 _STATUS = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?")

@@ -8,8 +8,8 @@ from typing import Any
 
 import psutil
 
-from enginesmith_shared import environment
 from enginesmith_shared.errors import InputError
+from enginesmith_shared.system import environment
 from enginesmith_shared.targets import parse_target
 
 _NAME_LETTERS = 100

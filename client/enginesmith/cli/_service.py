@@ -16,7 +16,7 @@ from enginesmith import terminal
 
 if TYPE_CHECKING:
     from enginesmith.service.client import Client
-    from enginesmith_shared.records import Record
+    from enginesmith_shared.formats.records import Record
 
 Server = Annotated[
     str | None,

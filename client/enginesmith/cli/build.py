@@ -25,7 +25,7 @@ def command(
     from enginesmith.matrix import summary
     from enginesmith.matrix.config import read_config
     from enginesmith.matrix.run import run_matrix
-    from enginesmith_shared.files import whole_files
+    from enginesmith_shared.system.files import whole_files
 
     matrix = read_config(config)
     reports = [

@@ -45,7 +45,7 @@ def command(
       enginesmith verify build/model.reference.npz build/model.tgz --html report.html --max-latency-ms 20
     """
     from enginesmith.verification.api import verify
-    from enginesmith.verification.text import render_text
+    from enginesmith.verification.render.text import render_text
 
     report = verify(
         reference,

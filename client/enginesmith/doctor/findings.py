@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from enginesmith_shared.errors import EnginesmithError
-from enginesmith_shared.records import Record
+from enginesmith_shared.formats.records import Record
 
 State = Literal["ok", "absent", "not run", "failed"]
 

@@ -11,8 +11,8 @@ from enginesmith_runtime.trt.cuda import Driver, NoDriverError, NoGpuError
 from enginesmith_runtime.trt.library import MODULES, PRODUCTS, load_tensorrt
 from enginesmith_shared import __version__
 from enginesmith_shared.errors import EnginesmithError, MissingExtraError
-from enginesmith_shared.extras import require
-from enginesmith_shared.sizes import format_bytes
+from enginesmith_shared.system.extras import require
+from enginesmith_shared.system.sizes import format_bytes
 from enginesmith_shared.targets import Backend
 
 

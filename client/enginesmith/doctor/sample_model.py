@@ -8,11 +8,11 @@ import numpy as np
 import onnx.parser
 import onnx_ir as ir
 
-from enginesmith_shared.npz import Arrays, digest_arrays
-from enginesmith_shared.onnx_files import save_onnx
-from enginesmith_shared.samples import EXAMPLE, Sample, write_samples
-from enginesmith_shared.signature import InputSpec, OutputSpec, Range
-from enginesmith_shared.stamp import Stamp, write_stamp
+from enginesmith_shared.formats.npz import Arrays, digest_arrays
+from enginesmith_shared.formats.onnx_files import save_onnx
+from enginesmith_shared.formats.samples import EXAMPLE, Sample, write_samples
+from enginesmith_shared.formats.signature import InputSpec, OutputSpec, Range
+from enginesmith_shared.formats.stamp import Stamp, write_stamp
 
 MAX_ROWS = 256
 _EXAMPLE_ROWS = 32

@@ -15,7 +15,7 @@ from enginesmith_runtime.devices import find_gpus, why_cannot_run
 from enginesmith_runtime.engine import Engine
 from enginesmith_shared.errors import EnginesmithError
 from enginesmith_shared.scoring import TOLERANCES, score_outputs
-from enginesmith_shared.sizes import format_bytes
+from enginesmith_shared.system.sizes import format_bytes
 from enginesmith_shared.targets import parse_target
 
 # Both ends of both profiles, and one size often enough for a GPU to replay it as a graph.

@@ -6,12 +6,12 @@ from contextlib import closing, suppress
 from urllib.parse import urlsplit
 
 from enginesmith.doctor.findings import Finding
-from enginesmith_shared import environment
-from enginesmith_shared.api import TargetInfo
-from enginesmith_shared.doorbell import MEMORY_BROKER, celery_settings
 from enginesmith_shared.errors import InputError, ServiceError
-from enginesmith_shared.extras import require
-from enginesmith_shared.transport.connection import Connection, parse_server
+from enginesmith_shared.protocol.broker import MEMORY_BROKER, celery_settings
+from enginesmith_shared.protocol.connection import Connection, parse_server
+from enginesmith_shared.protocol.rest import TargetInfo
+from enginesmith_shared.system import environment
+from enginesmith_shared.system.extras import require
 
 _ANSWER_SECONDS = 5
 

@@ -10,21 +10,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from enginesmith.export.artifacts import append_stamp, reference_samples
-from enginesmith.export.axes import AxisNames
-from enginesmith.export.bands import with_bands
-from enginesmith.export.extension import ExtensionOptions
-from enginesmith.export.proof import Proof
-from enginesmith.export.source import Source
-from enginesmith.export.trials import Budget, Trials
+from enginesmith.export.checking.range_check import Proof
+from enginesmith.export.checking.reference_runner import Budget, Trials
+from enginesmith.export.ranges.axes import AxisNames
+from enginesmith.export.ranges.bands import with_bands
+from enginesmith.export.ranges.grammar import parse_dynamic_dim
+from enginesmith.export.sources.base import Source
+from enginesmith.export.sources.extension import ExtensionOptions
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.extras import require
-from enginesmith_shared.files import StrPath, existing_file, whole_files
-from enginesmith_shared.ranges import parse_dynamic_dim
-from enginesmith_shared.reference import Reference, write_reference
-from enginesmith_shared.samples import write_samples
-from enginesmith_shared.signature import Signature
-from enginesmith_shared.sizes import parse_bytes
-from enginesmith_shared.timing import cpu_name
+from enginesmith_shared.formats.reference import Reference, write_reference
+from enginesmith_shared.formats.samples import write_samples
+from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.system.extras import require
+from enginesmith_shared.system.files import StrPath, existing_file, whole_files
+from enginesmith_shared.system.sizes import parse_bytes
+from enginesmith_shared.system.timing import cpu_name
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ def _is_onnx(path: Path) -> bool:
 @contextmanager
 def _open_source(path: Path, npz: StrPath | None, options: ExtensionOptions) -> Iterator[Source]:
     if _is_onnx(path):
-        from enginesmith.export.onnx_source import OnnxSource
+        from enginesmith.export.sources.onnx_source import OnnxSource
 
         require("onnxruntime", "cpu")
         with tempfile.TemporaryDirectory(prefix="enginesmith-") as scratch:  # noqa: SIM117
@@ -150,8 +150,8 @@ def _open_source(path: Path, npz: StrPath | None, options: ExtensionOptions) -> 
         )
     for module in ("torch", "onnxscript", "onnxruntime"):
         require(module, "torch")
-    from enginesmith.export.model_file import open_model_file
-    from enginesmith.export.torch_source import TorchSource
+    from enginesmith.export.sources.model_file import open_model_file
+    from enginesmith.export.sources.torch_source import TorchSource
 
     with open_model_file(path) as file:
         yield TorchSource(file, options)

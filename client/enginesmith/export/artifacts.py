@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from enginesmith.export.proof import Proven
-from enginesmith.export.source import Source
-from enginesmith.export.trials import Answer
-from enginesmith_shared.files import sha256_file
-from enginesmith_shared.onnx_files import files_id
-from enginesmith_shared.reference import ReferenceSample
-from enginesmith_shared.samples import Sample
-from enginesmith_shared.signature import Signature
-from enginesmith_shared.stamp import Stamp, write_stamp
-from enginesmith_shared.timing import Latency, time_on_host
+from enginesmith.export.checking.range_check import Proven
+from enginesmith.export.checking.reference_runner import Answer
+from enginesmith.export.sources.base import Source
+from enginesmith_shared.formats.onnx_files import files_id
+from enginesmith_shared.formats.reference import ReferenceSample
+from enginesmith_shared.formats.samples import Sample
+from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.formats.stamp import Stamp, write_stamp
+from enginesmith_shared.system.files import sha256_file
+from enginesmith_shared.system.timing import Latency, time_on_host
 
 _EXAMPLE_SECONDS, _PROBE_SECONDS = 0.2, 0.03
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from enginesmith import terminal
 from enginesmith.export.api import PrepareResult
-from enginesmith.export.axes import all_ranges
-from enginesmith_shared.signature import describe_sizes
+from enginesmith.export.ranges.axes import all_ranges
+from enginesmith_shared.formats.signature import describe_sizes
 
 
 def summary(result: PrepareResult) -> str:

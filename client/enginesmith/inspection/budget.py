@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 from enginesmith.inspection.report import Budget
 from enginesmith_shared.analysis.records import MemoryPlan
-from enginesmith_shared.signature import Signature, Step
+from enginesmith_shared.formats.signature import Signature, Step
 
 Sizes = dict[str, int]
 

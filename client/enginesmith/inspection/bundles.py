@@ -9,10 +9,10 @@ from enginesmith.inspection.budget import interpolated_budget
 from enginesmith.inspection.declared import in_python
 from enginesmith.inspection.report import Inspection, Output, inputs_of, profiles_of
 from enginesmith_shared.analysis.records import POINTS, Finding
-from enginesmith_shared.bundle import unpack_bundle
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.manifest import Manifest
-from enginesmith_shared.signature import OutputSpec
+from enginesmith_shared.formats.bundle import unpack_bundle
+from enginesmith_shared.formats.manifest import Manifest
+from enginesmith_shared.formats.signature import OutputSpec
 from enginesmith_shared.targets import Precision, Target
 
 _USE_THE_MODEL = "inspect the ONNX file that it was built from"

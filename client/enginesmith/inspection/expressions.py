@@ -8,8 +8,8 @@ from typing import Any
 import sympy
 from sympy.printing.str import StrPrinter
 
-from enginesmith_shared.analysis.dims import Expr
-from enginesmith_shared.signature import Range
+from enginesmith_shared.analysis.shapes.dims import Expr
+from enginesmith_shared.formats.signature import Range
 
 
 def spell(expr: Expr, ranges: Mapping[str, Range]) -> int | str:

@@ -11,17 +11,17 @@ from enginesmith.inspection.budget import planned_budget
 from enginesmith.inspection.expressions import spell
 from enginesmith.inspection.parser import ask_parser
 from enginesmith.inspection.report import Axis, Input, Inspection, Output, inputs_of, profiles_of
-from enginesmith_shared.analysis.dims import Expr, substitute, symbols_in, to_expr
-from enginesmith_shared.analysis.inference import Inference, declared_inputs
-from enginesmith_shared.analysis.plan import Planner
+from enginesmith_shared.analysis.memory.plan import Planner
 from enginesmith_shared.analysis.records import POINTS
-from enginesmith_shared.analysis.support import find_unsupported
+from enginesmith_shared.analysis.shapes.dims import Expr, substitute, symbols_in, to_expr
+from enginesmith_shared.analysis.shapes.inference import Inference, declared_inputs
+from enginesmith_shared.analysis.support.check import find_unsupported
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.files import StrPath
-from enginesmith_shared.graph_signature import declared_shape, graph_inputs, resolve_model
-from enginesmith_shared.onnx_files import OnnxFile, load_onnx
-from enginesmith_shared.signature import OutputSpec, Range, Signature
-from enginesmith_shared.stamp import STAMP_KEY
+from enginesmith_shared.formats.graph_signature import declared_shape, graph_inputs, resolve_model
+from enginesmith_shared.formats.onnx_files import OnnxFile, load_onnx
+from enginesmith_shared.formats.signature import OutputSpec, Range, Signature
+from enginesmith_shared.formats.stamp import STAMP_KEY
+from enginesmith_shared.system.files import StrPath
 from enginesmith_shared.targets import Precision, Target
 
 _GIVE_A_RANGE = "give it one with enginesmith prepare --dynamic-dim, or fix its size with --npz"

@@ -20,9 +20,9 @@ import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveInitializersFromInputsPass, RemoveUnusedNodesPass
 
 from enginesmith_shared import sparse
-from enginesmith_shared.analysis.folding import SMALL_ELEMENTS
-from enginesmith_shared.analysis.graphs import all_nodes, flat_copy, node_ref, opset_of
 from enginesmith_shared.analysis.records import Finding
+from enginesmith_shared.analysis.shapes.folding import SMALL_ELEMENTS
+from enginesmith_shared.graph.walk import all_nodes, flat_copy, node_ref, opset_of
 from enginesmith_shared.targets import Precision, Target
 
 _PACKAGES = {"cpu": "onnxruntime", "tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}

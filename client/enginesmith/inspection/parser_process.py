@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from enginesmith_runtime.trt.library import PRODUCTS, TensorRTLogger, load_tensorrt, register_bundled_plugins
-from enginesmith_shared.extras import require
+from enginesmith_shared.system.extras import require
 from enginesmith_shared.targets import Target, parse_target
 
 _ORT_NODE = re.compile(r"[Nn]ode(?: with name '| \(|:'|:\s?|, \(\")([^'\")\s]+)")

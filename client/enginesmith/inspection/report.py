@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 
 from enginesmith_shared.analysis.records import Finding, MemoryUse, Point, UnsizedTensor
-from enginesmith_shared.manifest import MemoryFigures
-from enginesmith_shared.records import Record
-from enginesmith_shared.signature import Range, Signature, Step
+from enginesmith_shared.formats.manifest import MemoryFigures
+from enginesmith_shared.formats.records import Record
+from enginesmith_shared.formats.signature import Range, Signature, Step
 from enginesmith_shared.targets import Precision
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from enginesmith.inspection.report import Axis, Budget, Inspection
 from enginesmith.terminal import one_line, table
 from enginesmith_shared.analysis.records import Finding, MemoryUse, Point
-from enginesmith_shared.signature import describe_sizes
-from enginesmith_shared.sizes import format_bytes
+from enginesmith_shared.formats.signature import describe_sizes
+from enginesmith_shared.system.sizes import format_bytes
 
 _MOST_LISTED = 5
 

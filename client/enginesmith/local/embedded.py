@@ -15,11 +15,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from enginesmith.service.failures import as_exception
-from enginesmith_shared import environment
-from enginesmith_shared.api import JobError
 from enginesmith_shared.errors import InputError, ServiceError
-from enginesmith_shared.python_command import python_command
-from enginesmith_shared.records import Record
+from enginesmith_shared.formats.records import Record
+from enginesmith_shared.protocol.rest import JobError
+from enginesmith_shared.system import environment
+from enginesmith_shared.system.processes import python_command
 
 _LOG_BYTES = 4 << 20
 

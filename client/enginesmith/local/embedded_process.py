@@ -17,9 +17,9 @@ from typing import NoReturn
 from enginesmith.local.embedded import Reply
 from enginesmith.local.service import LocalService
 from enginesmith.service.client import Client
-from enginesmith_shared.api import JobError
 from enginesmith_shared.errors import EnginesmithError, InputError, MissingExtraError
-from enginesmith_shared.logs import configure_logging
+from enginesmith_shared.protocol.rest import JobError
+from enginesmith_shared.system.logs import configure_logging
 
 
 def main() -> NoReturn:

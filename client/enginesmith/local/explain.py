@@ -8,8 +8,8 @@ from pathlib import Path
 
 from enginesmith import terminal
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.files import StrPath
-from enginesmith_shared.signature import describe_shapes
+from enginesmith_shared.formats.signature import describe_shapes
+from enginesmith_shared.system.files import StrPath
 from enginesmith_shared.targets import parse_precision
 from enginesmith_worker.precision import explain as worker
 

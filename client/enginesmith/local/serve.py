@@ -8,7 +8,7 @@ import threading
 
 from enginesmith.local.service import LocalService
 from enginesmith.local.workers import on_stop_signals, shared_broker
-from enginesmith_shared.logs import configure_logging
+from enginesmith_shared.system.logs import configure_logging
 
 log = logging.getLogger("enginesmith.gateway")
 

@@ -12,16 +12,16 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from enginesmith.local.workers import new_worker
-from enginesmith_shared.doorbell import MEMORY_BROKER
 from enginesmith_shared.errors import InputError, MissingExtraError, ServiceError
-from enginesmith_shared.extras import require
-from enginesmith_shared.worker_api import PREFIX
+from enginesmith_shared.protocol.broker import MEMORY_BROKER
+from enginesmith_shared.protocol.workers import PREFIX
+from enginesmith_shared.system.extras import require
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp, Receive, Scope, Send
 
     from enginesmith_server.serving import Server
-    from enginesmith_worker.worker import Worker
+    from enginesmith_worker.agent.worker import Worker
 
 _BROKER = f"{MEMORY_BROKER}localhost"  # Kombu warns of a broker with no host
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from enginesmith_shared.extras import require
+from enginesmith_shared.system.extras import require
 
 require("sqlalchemy", "server")
 

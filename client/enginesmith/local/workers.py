@@ -8,14 +8,14 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from enginesmith_shared import environment
-from enginesmith_shared.doorbell import MEMORY_BROKER
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.extras import require
-from enginesmith_shared.logs import configure_logging
+from enginesmith_shared.protocol.broker import MEMORY_BROKER
+from enginesmith_shared.system import environment
+from enginesmith_shared.system.extras import require
+from enginesmith_shared.system.logs import configure_logging
 
 if TYPE_CHECKING:
-    from enginesmith_worker.worker import Worker
+    from enginesmith_worker.agent.worker import Worker
 
 log = logging.getLogger("enginesmith.worker")
 
@@ -24,7 +24,7 @@ _REDIS_SCHEMES = ("redis://", "rediss://", "redis+socket://", "sentinel://")
 
 def run_worker(server: str | None, **flags: Any) -> None:
     """Build until a signal says to stop."""
-    require("enginesmith_worker.worker", "worker")
+    require("enginesmith_worker.agent.worker", "worker")
     server, broker = server or environment.text("SERVER"), shared_broker()
     if not server:
         raise InputError("a worker needs the address of its gateway", "set ENGINESMITH_SERVER, or pass --server")
@@ -40,7 +40,7 @@ def run_worker(server: str | None, **flags: Any) -> None:
 
 
 def new_worker(server: str, broker_url: str, **flags: Any) -> Worker:
-    worker_type: type[Worker] = require("enginesmith_worker.worker", "worker").Worker
+    worker_type: type[Worker] = require("enginesmith_worker.agent.worker", "worker").Worker
     from enginesmith_worker.settings import WorkerSettings
 
     return worker_type(WorkerSettings.from_env(server=server, broker_url=broker_url, **flags))

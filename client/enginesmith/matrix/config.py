@@ -12,9 +12,9 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from enginesmith.export.ranges.grammar import parse_dynamic_dim
 from enginesmith_shared.errors import InputError, did_you_mean
-from enginesmith_shared.files import StrPath, existing_file
-from enginesmith_shared.ranges import parse_dynamic_dim
+from enginesmith_shared.system.files import StrPath, existing_file
 from enginesmith_shared.targets import Precision, parse_precision, parse_target
 
 if sys.version_info >= (3, 11):

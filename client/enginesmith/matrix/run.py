@@ -13,8 +13,8 @@ from enginesmith.matrix.config import Config, Model
 from enginesmith.service.client import Client
 from enginesmith.verification.api import verify
 from enginesmith.verification.report import VerifyReport
-from enginesmith_shared.api import Job
 from enginesmith_shared.errors import EnginesmithError, InputError
+from enginesmith_shared.protocol.rest import Job
 from enginesmith_shared.targets import Precision
 
 

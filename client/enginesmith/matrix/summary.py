@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from enginesmith import terminal
 from enginesmith.matrix.run import Cell
-from enginesmith.verification import junit, markdown
-from enginesmith.verification.tables import Table, error_figure, milliseconds, worst_rel_l2
+from enginesmith.verification.render import junit, markdown
+from enginesmith.verification.render.tables import Table, error_figure, milliseconds, worst_rel_l2
 
 _MOST_SERIOUS_FIRST = (4, 2, 1, 3)
 

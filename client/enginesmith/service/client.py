@@ -13,12 +13,12 @@ from enginesmith.service.downloads import check_output, save_bundle
 from enginesmith.service.failures import require_success
 from enginesmith.service.progress import Progress
 from enginesmith.service.submission import Submission
-from enginesmith_shared import environment
-from enginesmith_shared.api import Job, JobPage, JobState, LogPage, TargetInfo, WorkerInfo
 from enginesmith_shared.errors import BuildError, EnginesmithError, InputError
-from enginesmith_shared.files import StrPath, existing_file
+from enginesmith_shared.protocol.connection import ANSWER_SECONDS, FIRST_CONTACT_SECONDS, Connection
+from enginesmith_shared.protocol.rest import Job, JobPage, JobState, LogPage, TargetInfo, WorkerInfo
+from enginesmith_shared.system import environment
+from enginesmith_shared.system.files import StrPath, existing_file
 from enginesmith_shared.targets import parse_precision, parse_target
-from enginesmith_shared.transport.connection import ANSWER_SECONDS, FIRST_CONTACT_SECONDS, Connection
 
 if TYPE_CHECKING:
     from enginesmith.local.embedded import EmbeddedService

@@ -7,11 +7,11 @@ from datetime import datetime
 from pathlib import Path
 
 from enginesmith import terminal
-from enginesmith_shared.api import Job
-from enginesmith_shared.bundle import read_manifest
-from enginesmith_shared.manifest import Manifest
-from enginesmith_shared.signature import InputRange
-from enginesmith_shared.sizes import format_bytes
+from enginesmith_shared.formats.bundle import read_manifest
+from enginesmith_shared.formats.manifest import Manifest
+from enginesmith_shared.formats.signature import InputRange
+from enginesmith_shared.protocol.rest import Job
+from enginesmith_shared.system.sizes import format_bytes
 
 _KEPT_NODES_SHOWN = 10
 

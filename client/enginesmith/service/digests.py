@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from enginesmith_shared.files import sha256_file
+from enginesmith_shared.system.files import sha256_file
 
 _CHUNK_BYTES = 8 << 20  # large, because after each the thread must wait its turn at the interpreter
 _TURN_SECONDS = 0.0005

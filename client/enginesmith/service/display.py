@@ -8,8 +8,8 @@ import time
 
 from enginesmith import terminal
 from enginesmith.service.progress import Progress
-from enginesmith_shared.api import Job, JobState
-from enginesmith_shared.sizes import format_bytes
+from enginesmith_shared.protocol.rest import Job, JobState
+from enginesmith_shared.system.sizes import format_bytes
 
 _LINE_SECONDS = 10.0
 

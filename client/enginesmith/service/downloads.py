@@ -9,12 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from enginesmith.service.progress import Progress
-from enginesmith_shared import environment
-from enginesmith_shared.api import Job
 from enginesmith_shared.errors import InputError, ServiceError
-from enginesmith_shared.files import StrPath, whole_file
-from enginesmith_shared.transport.blobs import download
-from enginesmith_shared.transport.connection import Connection
+from enginesmith_shared.protocol.blobs import download
+from enginesmith_shared.protocol.connection import Connection
+from enginesmith_shared.protocol.rest import Job
+from enginesmith_shared.system import environment
+from enginesmith_shared.system.files import StrPath, whole_file
 
 _KEEP_PARTS_SECONDS = 7 * 24 * 3600
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from enginesmith_shared.api import Job, JobError, JobState
 from enginesmith_shared.errors import BuildError, EnginesmithError, InputError
+from enginesmith_shared.protocol.rest import Job, JobError, JobState
 
 
 def as_exception(error: JobError, otherwise: type[EnginesmithError]) -> EnginesmithError:

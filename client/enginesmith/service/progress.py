@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from enginesmith_shared.api import Job
+from enginesmith_shared.protocol.rest import Job
 
 
 class Progress:

@@ -11,14 +11,14 @@ from pydantic import ValidationError
 
 from enginesmith.service.digests import digest
 from enginesmith.service.progress import Progress
-from enginesmith_shared.api import Job, JobRequest
 from enginesmith_shared.errors import BuildError, InputError, ServiceError
+from enginesmith_shared.protocol.blobs import Blob, is_stored, upload
+from enginesmith_shared.protocol.connection import Connection
+from enginesmith_shared.protocol.rest import Job, JobRequest
 from enginesmith_shared.targets import parse_target
-from enginesmith_shared.transport.blobs import Blob, is_stored, upload
-from enginesmith_shared.transport.connection import Connection
 
 if TYPE_CHECKING:
-    from enginesmith_shared.onnx_files import OnnxFile
+    from enginesmith_shared.formats.onnx_files import OnnxFile
 
 _SUBMIT_SECONDS = 180.0  # the gateway reads the model before it answers
 
@@ -93,14 +93,14 @@ class Submission:
 
     def _check(self) -> None:
         from enginesmith_shared.analysis import check_support
-        from enginesmith_shared.graph_signature import resolve_model
+        from enginesmith_shared.formats.graph_signature import resolve_model
 
         resolve_model(self._outline, self._npz.path if self._npz else None)
         check_support(self._outline.model, parse_target(self._request.target), self._request.precision)
 
     @cached_property
     def _outline(self) -> OnnxFile:
-        from enginesmith_shared.onnx_files import load_onnx
+        from enginesmith_shared.formats.onnx_files import load_onnx
 
         return load_onnx(self._onnx.path, weights=False)
 

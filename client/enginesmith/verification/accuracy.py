@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from enginesmith.verification.report import SampleResult
-from enginesmith_shared.captures import Captures
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.manifest import Manifest
-from enginesmith_shared.npz import digest_arrays
-from enginesmith_shared.reference import Reference
+from enginesmith_shared.formats.captures import Captures
+from enginesmith_shared.formats.manifest import Manifest
+from enginesmith_shared.formats.npz import digest_arrays
+from enginesmith_shared.formats.reference import Reference
 from enginesmith_shared.scoring import Tolerance, score_outputs
 
 _SAME_PREPARE = "verify with the reference from the same prepare as the ONNX and npz that were compiled"

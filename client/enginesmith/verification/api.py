@@ -9,15 +9,15 @@ from pathlib import Path
 from enginesmith.verification.accuracy import require_same_model, score_captures
 from enginesmith.verification.evidence import Evidence, measure_here, read_evidence
 from enginesmith.verification.gates import gated_samples, latency_gate, regression_gate
-from enginesmith.verification.html import render_html
-from enginesmith.verification.junit import render_junit
-from enginesmith.verification.markdown import render_markdown
+from enginesmith.verification.render.html import render_html
+from enginesmith.verification.render.junit import render_junit
+from enginesmith.verification.render.markdown import render_markdown
 from enginesmith.verification.report import GraphCheck, Outcome, Runner, SampleResult, VerifyReport
-from enginesmith_shared.captures import Captures
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.files import StrPath, whole_files
-from enginesmith_shared.reference import Reference, read_reference
+from enginesmith_shared.formats.captures import Captures
+from enginesmith_shared.formats.reference import Reference, read_reference
 from enginesmith_shared.scoring import TOLERANCES
+from enginesmith_shared.system.files import StrPath, whole_files
 
 
 def verify(

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from enginesmith_shared.bundle import unpack_bundle
-from enginesmith_shared.captures import Captures, read_captures
 from enginesmith_shared.errors import InvalidShapeError
-from enginesmith_shared.files import StrPath
-from enginesmith_shared.manifest import CAPTURES, GRAPH_CHECK, Manifest
-from enginesmith_shared.samples import Sample
+from enginesmith_shared.formats.bundle import unpack_bundle
+from enginesmith_shared.formats.captures import Captures, read_captures
+from enginesmith_shared.formats.manifest import CAPTURES, GRAPH_CHECK, Manifest
+from enginesmith_shared.formats.samples import Sample
+from enginesmith_shared.system.files import StrPath
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from enginesmith_shared.errors import ExecutionError
-from enginesmith_shared.extras import require
+from enginesmith_shared.system.extras import require
 
 _NAME_BYTES = 256
 _HINTS = {

@@ -11,7 +11,7 @@ from enginesmith_runtime.trt.plan import Plan
 from enginesmith_runtime.trt.stream import Stream
 from enginesmith_runtime.trt.tensors import Tensor
 from enginesmith_shared.errors import ExecutionError
-from enginesmith_shared.npz import Array, Arrays
+from enginesmith_shared.formats.npz import Array, Arrays
 
 # The ONNX parser puts this before the name of an input that is also an output.
 _RENAMED = "__"

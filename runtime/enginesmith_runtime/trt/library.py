@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from enginesmith_shared.errors import IncompatibleEngineError
-from enginesmith_shared.extras import require
+from enginesmith_shared.system.extras import require
 from enginesmith_shared.targets import Backend
 
 PRODUCTS = {"tensorrt": "TensorRT", "rtx": "TensorRT for RTX"}

@@ -22,9 +22,9 @@ from enginesmith_runtime.trt.plan import Plan
 from enginesmith_runtime.trt.stream import Stream
 from enginesmith_runtime.trt.tensors import list_tensors
 from enginesmith_shared.errors import ExecutionError
-from enginesmith_shared.npz import Array, Arrays
+from enginesmith_shared.formats.npz import Array, Arrays
+from enginesmith_shared.system.timing import Latency
 from enginesmith_shared.targets import Backend
-from enginesmith_shared.timing import Latency
 
 # With a second run always queued, the GPU never waits for the host between two events.
 _RUNS_IN_FLIGHT = 2

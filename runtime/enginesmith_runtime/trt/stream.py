@@ -12,7 +12,7 @@ import numpy as np
 from enginesmith_runtime.runner import DeviceArray
 from enginesmith_runtime.trt.cuda import Driver
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.npz import Array
+from enginesmith_shared.formats.npz import Array
 
 _LEGACY_DEFAULT_STREAM = 1
 _GROWTH = 1.5

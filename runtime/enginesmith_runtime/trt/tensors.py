@@ -11,7 +11,7 @@ from enginesmith_runtime.runner import DeviceArray
 from enginesmith_runtime.trt.plan import Plan
 from enginesmith_runtime.trt.stream import Stream
 from enginesmith_shared.errors import ExecutionError
-from enginesmith_shared.npz import Array
+from enginesmith_shared.formats.npz import Array
 
 _ALIGNMENT = 256
 _DTYPES = {

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import IO
 
 from enginesmith_server.blobs.store import Store, Stored
-from enginesmith_server.refusals import storage_full
-from enginesmith_shared.files import CHUNK_BYTES
+from enginesmith_server.errors import storage_full
+from enginesmith_shared.system.files import CHUNK_BYTES
 
 SPARE_BYTES = 16 << 20
 """Left free on the disk, which the database may share."""

@@ -14,10 +14,10 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from enginesmith_server.blobs.store import Store, Stored
-from enginesmith_server.refusals import Refusal, storage_full
-from enginesmith_shared.api import UploadTicket
+from enginesmith_server.errors import Refusal, storage_full
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.files import CHUNK_BYTES
+from enginesmith_shared.protocol.rest import UploadTicket
+from enginesmith_shared.system.files import CHUNK_BYTES
 
 SINGLE_PUT_BYTES = 5 * 10**9
 """S3 takes no more in one request. A larger file goes through the gateway, which sends it on in parts."""

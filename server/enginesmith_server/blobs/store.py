@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from enginesmith_shared.api import UploadTicket
+from enginesmith_shared.protocol.rest import UploadTicket
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, mak
 from sqlalchemy.exc import ArgumentError
 
 from enginesmith_server.db.tables import service
-from enginesmith_server.refusals import Refusal
+from enginesmith_server.errors import Refusal
 from enginesmith_server.settings import Settings
 from enginesmith_shared.errors import InputError
 

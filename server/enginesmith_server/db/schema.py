@@ -11,7 +11,7 @@ from sqlalchemy.exc import DBAPIError
 from enginesmith_server.db.database import Database
 from enginesmith_server.settings import Settings
 from enginesmith_shared.errors import ServiceError
-from enginesmith_shared.records import require_known_version
+from enginesmith_shared.formats.records import require_known_version
 
 VERSION = 1
 """The format version of the database, which is also the Alembic revision of the newest migration."""

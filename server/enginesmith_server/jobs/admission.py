@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from pathlib import PurePosixPath
 
-from enginesmith_server.jobs.roster import Roster
-from enginesmith_server.refusals import Refusal
-from enginesmith_shared.api import JobRequest
-from enginesmith_shared.files import is_contained
-from enginesmith_shared.manifest import MemoryFigures
-from enginesmith_shared.sizes import format_bytes
+from enginesmith_server.errors import Refusal
+from enginesmith_server.fleet.registry import Roster
+from enginesmith_shared.formats.manifest import MemoryFigures
+from enginesmith_shared.protocol.rest import JobRequest
+from enginesmith_shared.system.files import is_contained
+from enginesmith_shared.system.sizes import format_bytes
 from enginesmith_shared.targets import parse_target
 
 _NAME_BYTES, _PATH_BYTES = 255, 1024

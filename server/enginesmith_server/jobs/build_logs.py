@@ -9,7 +9,7 @@ from sqlalchemy import Connection, select
 from enginesmith_server.db.database import Transaction, storable
 from enginesmith_server.db.tables import builds, log_lines
 from enginesmith_server.jobs.records import read_job
-from enginesmith_shared.api import LogPage
+from enginesmith_shared.protocol.rest import LogPage
 
 KEPT_LINES = 50_000
 """The newest lines are kept, since those explain a failure. The bundle has the whole log."""

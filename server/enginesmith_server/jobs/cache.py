@@ -16,8 +16,8 @@ from sqlalchemy import Connection, Row, select
 import enginesmith_shared
 from enginesmith_server.db.database import key_of
 from enginesmith_server.db.tables import builds
-from enginesmith_server.jobs.roster import Roster
-from enginesmith_shared.api import BuildSpec, JobState
+from enginesmith_server.fleet.registry import Roster
+from enginesmith_shared.protocol.rest import BuildSpec, JobState
 
 
 def spec_key(spec: BuildSpec) -> str:

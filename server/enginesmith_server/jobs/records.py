@@ -9,9 +9,9 @@ from sqlalchemy import Connection, select
 
 from enginesmith_server.db.database import Transaction, as_datetime, storable
 from enginesmith_server.db.tables import jobs, tallies
+from enginesmith_server.errors import Refusal
 from enginesmith_server.log import log
-from enginesmith_server.refusals import Refusal
-from enginesmith_shared.api import Job, JobEvent, JobRequest, JobState
+from enginesmith_shared.protocol.rest import Job, JobEvent, JobRequest, JobState
 
 UNFINISHED = (JobState.QUEUED.value, JobState.RUNNING.value)
 

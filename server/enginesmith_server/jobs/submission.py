@@ -10,23 +10,23 @@ from weakref import WeakValueDictionary
 
 from sqlalchemy import Connection, Row, func, select
 
-from enginesmith_server.blobs.vault import Vault
-from enginesmith_server.circle import Circle
+from enginesmith_server.blobs.service import Vault
 from enginesmith_server.db.database import Database, Transaction, as_datetime, key_of, storable
 from enginesmith_server.db.tables import build_inputs, builds, jobs
-from enginesmith_server.doorbell import Doorbell
-from enginesmith_server.inspection.facts import ModelFacts
-from enginesmith_server.inspection.inspector import inspect_model
-from enginesmith_server.inspection.reader_process import reader_process
+from enginesmith_server.errors import Refusal, blobs_missing
+from enginesmith_server.fleet.notifier import Doorbell
+from enginesmith_server.fleet.registry import Roster
+from enginesmith_server.fleet.scope import Circle
 from enginesmith_server.jobs import admission
 from enginesmith_server.jobs.cache import reusable_build, spec_key
 from enginesmith_server.jobs.records import change_job, insert_job, no_such_job, read_job
-from enginesmith_server.jobs.roster import Roster
 from enginesmith_server.jobs.transitions import result_fields, update_build
-from enginesmith_server.refusals import Refusal, blobs_missing
+from enginesmith_server.preflight.check import inspect_model
+from enginesmith_server.preflight.facts import ModelFacts
+from enginesmith_server.preflight.reader_process import reader_process
 from enginesmith_server.settings import Settings
-from enginesmith_shared.api import Artifact, BuildSpec, Job, JobEvent, JobReport, JobRequest, JobState
-from enginesmith_shared.signature import InputRange
+from enginesmith_shared.formats.signature import InputRange
+from enginesmith_shared.protocol.rest import Artifact, BuildSpec, Job, JobEvent, JobReport, JobRequest, JobState
 
 
 @dataclass

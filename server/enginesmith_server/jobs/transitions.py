@@ -10,7 +10,7 @@ from enginesmith_server.db.database import Transaction
 from enginesmith_server.db.tables import build_inputs, builds, jobs
 from enginesmith_server.jobs.build_logs import append_log, last_lines
 from enginesmith_server.jobs.records import change_job, read_job, tally, waiting_jobs
-from enginesmith_shared.api import Artifact, Job, JobError, JobReport, JobState
+from enginesmith_shared.protocol.rest import Artifact, Job, JobError, JobReport, JobState
 
 _QUOTED_LINES = 10
 

@@ -10,10 +10,10 @@ from sqlalchemy import Connection, func, select
 
 from enginesmith_server.db.database import as_datetime
 from enginesmith_server.db.tables import builds, jobs, tallies
+from enginesmith_server.errors import Refusal
+from enginesmith_server.fleet.registry import Roster
 from enginesmith_server.jobs.records import UNFINISHED, read_job, searchable
-from enginesmith_server.jobs.roster import Roster
-from enginesmith_server.refusals import Refusal
-from enginesmith_shared.api import Artifact, Job, JobState, Overview, TargetInfo, WorkerInfo
+from enginesmith_shared.protocol.rest import Artifact, Job, JobState, Overview, TargetInfo, WorkerInfo
 
 WINDOW_HOURS = 24
 _LISTED_SECONDS = 7 * 24 * 3600  # how long a worker that is gone stays in the list

@@ -9,12 +9,12 @@ from sqlalchemy import select
 
 from enginesmith_server.db.database import as_datetime
 from enginesmith_server.db.tables import service
+from enginesmith_server.errors import Refusal
 from enginesmith_server.jobs.views import succeeded_job
-from enginesmith_server.refusals import Refusal
 from enginesmith_server.tokens import Role
 from enginesmith_server.web.downloads import DOWNLOAD, Redirect, disposition, send_blob
 from enginesmith_server.web.routing import Call, open_router, router_for
-from enginesmith_shared.api import Artifact, ArtifactLink, Job
+from enginesmith_shared.protocol.rest import Artifact, ArtifactLink, Job
 
 LINK_SECONDS = 300
 

@@ -7,12 +7,12 @@ from typing import Annotated
 from anyio import CancelScope, to_thread
 from fastapi import Path, Response
 
-from enginesmith_server.blobs.vault import Upload
-from enginesmith_server.refusals import Refusal
+from enginesmith_server.blobs.service import Upload
+from enginesmith_server.errors import Refusal
 from enginesmith_server.tokens import Role
 from enginesmith_server.web.routing import Call, router_for
-from enginesmith_shared.api import UploadRequest, UploadTicket
-from enginesmith_shared.files import CHUNK_BYTES
+from enginesmith_shared.protocol.rest import UploadRequest, UploadTicket
+from enginesmith_shared.system.files import CHUNK_BYTES
 
 BlobName = Annotated[str, Path(pattern=r"^[0-9a-f]{64}$", description="The SHA-256 of the file, in lower case.")]
 _RAW_BODY = {

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from fastapi import Query, Response
 
 from enginesmith_server.web.routing import Call
-from enginesmith_shared.api import MAX_WAIT_SECONDS
+from enginesmith_shared.protocol.rest import MAX_WAIT_SECONDS
 
 Wait = Annotated[
     float,

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from fastapi import Query, Response
 from fastapi.responses import RedirectResponse, StreamingResponse
 
-from enginesmith_server.refusals import Refusal
+from enginesmith_server.errors import Refusal
 from enginesmith_server.web.problems import problem_for
 from enginesmith_server.web.routing import Call
 

@@ -10,13 +10,13 @@ from pydantic_core import to_json
 from sqlalchemy import Connection, select
 
 from enginesmith_server.db.tables import service
+from enginesmith_server.errors import Refusal
 from enginesmith_server.jobs import views
-from enginesmith_server.refusals import Refusal
 from enginesmith_server.tokens import Role
 from enginesmith_server.web.conditional import NOT_MODIFIED, tagged
 from enginesmith_server.web.routing import Call, open_router, router_for
 from enginesmith_shared import __version__
-from enginesmith_shared.api import Health, Overview, TargetInfo, WorkerInfo
+from enginesmith_shared.protocol.rest import Health, Overview, TargetInfo, WorkerInfo
 
 reading = router_for(Role.READ, Role.SUBMIT, prefix="", tags=["fleet"])
 public = open_router(tags=["fleet"])

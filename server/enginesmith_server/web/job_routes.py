@@ -18,7 +18,7 @@ from enginesmith_server.jobs.records import no_such_job
 from enginesmith_server.tokens import Role
 from enginesmith_server.web.conditional import NOT_MODIFIED, Wait, tagged
 from enginesmith_server.web.routing import Call, router_for
-from enginesmith_shared.api import Job, JobPage, JobReport, JobRequest, JobState, LogPage
+from enginesmith_shared.protocol.rest import Job, JobPage, JobReport, JobRequest, JobState, LogPage
 from enginesmith_shared.targets import parse_target
 
 IdempotencyKey = Annotated[

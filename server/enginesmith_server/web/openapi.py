@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import FastAPI
 
 from enginesmith_server.web.problems import MEDIA_TYPE
-from enginesmith_shared.api import Problem
+from enginesmith_shared.protocol.rest import Problem
 
 _PROBLEM = {
     "description": "An RFC 9457 problem. Programs match on its `code`.",

@@ -14,10 +14,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from enginesmith_server.db.database import storable
+from enginesmith_server.errors import Refusal, storage_full
 from enginesmith_server.log import log
-from enginesmith_server.refusals import Refusal, storage_full
-from enginesmith_shared.api import JobRequest, Problem
 from enginesmith_shared.errors import EnginesmithError, did_you_mean
+from enginesmith_shared.protocol.rest import JobRequest, Problem
 
 MEDIA_TYPE = "application/problem+json"
 _DATABASE_FAULTS = (

@@ -11,10 +11,10 @@ from fastapi.routing import APIRoute
 from pydantic_core import from_json
 from sqlalchemy import Connection
 
+from enginesmith_server.errors import Refusal, require_at_most
 from enginesmith_server.gateway import Gateway
-from enginesmith_server.refusals import Refusal, require_at_most
 from enginesmith_server.tokens import Role
-from enginesmith_shared.worker_api import PREFIX
+from enginesmith_shared.protocol.workers import PREFIX
 
 T = TypeVar("T")
 _WORKER_REQUEST_BYTES = 64 << 20

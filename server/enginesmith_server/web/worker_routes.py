@@ -1,4 +1,4 @@
-"""The workers' protocol, which `enginesmith_shared.worker_api` describes."""
+"""The workers' protocol, which `enginesmith_shared.protocol.workers` describes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from enginesmith_server.tokens import Role
 from enginesmith_server.web.blob_routes import BlobName, stored_size
 from enginesmith_server.web.downloads import Redirect, disposition, send_blob
 from enginesmith_server.web.routing import Call, router_for
-from enginesmith_shared.worker_api import PREFIX, Announcement, Claim, Finish, Heartbeat, Lease, Terms
+from enginesmith_shared.protocol.workers import PREFIX, Announcement, Claim, Finish, Heartbeat, Lease, Terms
 
 working = router_for(Role.WORKER, prefix=PREFIX, include_in_schema=False)
 

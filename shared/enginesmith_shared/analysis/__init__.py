@@ -14,9 +14,9 @@ if TYPE_CHECKING:
         register_shape_fn,
         shape_fn,
     )
-    from enginesmith_shared.analysis.inference import infer_shapes
-    from enginesmith_shared.analysis.plan import estimate_memory, figures_of, plan_memory, try_plan_memory
-    from enginesmith_shared.analysis.support import check_support, find_unsupported
+    from enginesmith_shared.analysis.memory.plan import estimate_memory, figures_of, plan_memory, try_plan_memory
+    from enginesmith_shared.analysis.shapes.inference import infer_shapes
+    from enginesmith_shared.analysis.support.check import check_support, find_unsupported
 
 _HOMES = {
     "dispatch": ("Operands", "peak_memory", "register_memory_fn", "register_shape_fn", "shape_fn"),

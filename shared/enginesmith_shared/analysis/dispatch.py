@@ -15,11 +15,11 @@ from typing import Any, Literal, TypeVar, get_args, overload
 import onnx_ir as ir
 from onnx_shape_inference import ShapeInferenceContext, registry
 
-from enginesmith_shared.analysis.dims import Expr, to_expr
+from enginesmith_shared.analysis.shapes.dims import Expr, to_expr
 from enginesmith_shared.errors import InputError
 
 ENTRY_POINT_GROUP = "enginesmith.analysis"
-_BUILT_IN = "enginesmith_shared.analysis.scratch"
+_BUILT_IN = "enginesmith_shared.analysis.memory.scratch"
 _NEWEST_VERSION = 2**31
 
 Device = Literal["cpu", "gpu"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from enginesmith_shared.records import Record
+from enginesmith_shared.formats.records import Record
 from enginesmith_shared.targets import Backend, Precision
 
 Point = Literal["min", "opt", "max"]

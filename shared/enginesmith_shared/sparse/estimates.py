@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 from onnx_shape_inference import ShapeInferenceContext
 
-from enginesmith_shared.analysis.dims import Expr
 from enginesmith_shared.analysis.dispatch import (
     Device,
     MemoryFn,
@@ -21,9 +20,10 @@ from enginesmith_shared.analysis.dispatch import (
     register_shape_fn,
     shape_fn,
 )
+from enginesmith_shared.analysis.shapes.dims import Expr
+from enginesmith_shared.graph.writer import INT32, INT64
 from enginesmith_shared.sparse.lookup import Bordered, Levels, key_type
 from enginesmith_shared.sparse.operators import DOMAIN, kind_of, node_settings, settings_of
-from enginesmith_shared.sparse.tensors import INT32, INT64
 
 _Dim = int | ir.SymbolicDim
 _Results = list[tuple[Sequence[_Dim], ir.DataType | None]]

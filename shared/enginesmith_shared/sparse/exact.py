@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from enginesmith_shared.graph.writer import INT32, INT64, Tensor
 from enginesmith_shared.sparse.geometry import Grid, Window
 from enginesmith_shared.sparse.lookup import Bordered, Table, decode, encode, inspect_voxels, key_type, propose
-from enginesmith_shared.sparse.tensors import INT32, INT64, Tensor
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from enginesmith_shared.graph.writer import INT32, INT64, Tensor
 from enginesmith_shared.sparse.geometry import Grid, Window, strides_of
-from enginesmith_shared.sparse.tensors import INT32, INT64, Tensor
 
 _ROOT_ENTRIES = 2**21
 _MAX_RADIX = 64

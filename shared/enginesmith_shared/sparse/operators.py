@@ -9,9 +9,9 @@ from typing import Any
 import onnx_ir as ir
 
 from enginesmith_shared.errors import FormatVersionError, InputError
+from enginesmith_shared.graph.writer import Tensor, Writer
 from enginesmith_shared.sparse import exact, padded
 from enginesmith_shared.sparse.geometry import Grid, Window
-from enginesmith_shared.sparse.tensors import Tensor, Writer
 from enginesmith_shared.targets import Backend, Precision
 
 DOMAIN = "enginesmith.sparse"

@@ -11,6 +11,7 @@ import math
 
 import numpy as np
 
+from enginesmith_shared.graph.writer import INT32, INT64, Tensor
 from enginesmith_shared.sparse.geometry import Axis, Grid, Window, strides_of
 from enginesmith_shared.sparse.lookup import (
     Bordered,
@@ -23,7 +24,6 @@ from enginesmith_shared.sparse.lookup import (
     prefix_sum,
     propose,
 )
-from enginesmith_shared.sparse.tensors import INT32, INT64, Tensor
 
 
 def voxels(coords: Tensor, batch: Tensor, count: Tensor, *, grid: Grid) -> list[Tensor]:

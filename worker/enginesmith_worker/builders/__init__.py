@@ -6,8 +6,8 @@ import importlib
 from contextlib import suppress
 
 from enginesmith_shared import analysis
-from enginesmith_shared.api import WorkerTarget
 from enginesmith_shared.errors import EnginesmithError
+from enginesmith_shared.protocol.rest import WorkerTarget
 from enginesmith_shared.targets import Backend
 from enginesmith_worker.builders.base import Builder, BuildTask, Built
 from enginesmith_worker.builders.cpu import CpuBuilder
@@ -42,7 +42,7 @@ def local_targets(gpu: int | None) -> list[WorkerTarget]:
 
 def preload() -> None:
     """Import what a build needs, so that a child started ahead of its job does not make the job wait."""
-    for module in ("enginesmith_worker.build", "enginesmith_shared.analysis.plan"):
+    for module in ("enginesmith_worker.jobs.build.bundle", "enginesmith_shared.analysis.memory.plan"):
         importlib.import_module(module)
     analysis.shape_fn("", "Relu")  # the first look-up loads every operator's functions
     for builder in _builders.values():

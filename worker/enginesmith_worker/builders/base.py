@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from enginesmith_shared.api import WorkerTarget
-from enginesmith_shared.manifest import BuiltBy, MemoryFigures
-from enginesmith_shared.samples import Sample
-from enginesmith_shared.signature import Signature
+from enginesmith_shared.formats.manifest import BuiltBy, MemoryFigures
+from enginesmith_shared.formats.samples import Sample
+from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.protocol.rest import WorkerTarget
 from enginesmith_shared.targets import Target
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from enginesmith_runtime.devices import platform_name
-from enginesmith_shared.api import WorkerTarget
-from enginesmith_shared.extras import require
-from enginesmith_shared.manifest import BuiltBy
+from enginesmith_shared.formats.manifest import BuiltBy
+from enginesmith_shared.protocol.rest import WorkerTarget
+from enginesmith_shared.system.extras import require
+from enginesmith_shared.system.timing import cpu_name
 from enginesmith_shared.targets import Target
-from enginesmith_shared.timing import cpu_name
 from enginesmith_worker.builders.base import Builder, BuildTask, Built
 from enginesmith_worker.onnx_runtime import open_session, session_options
 

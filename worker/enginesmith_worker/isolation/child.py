@@ -22,8 +22,8 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import NoReturn
 
-from enginesmith_shared.api import JobError
 from enginesmith_shared.errors import EnginesmithError, InputError, MissingExtraError
+from enginesmith_shared.protocol.rest import JobError
 from enginesmith_worker.isolation.messages import Event, Order, disk_error
 
 PLUGIN_GROUP = "enginesmith.builders"
@@ -91,7 +91,7 @@ def _detach() -> None:
 
 
 def _outcome(order: Order, events: int) -> Event:
-    from enginesmith_worker import build
+    from enginesmith_worker.jobs.build import bundle as build
 
     try:
         if order.build is None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from enginesmith_shared.api import JobError, JobReport, WorkerTarget
-from enginesmith_shared.records import Record
+from enginesmith_shared.formats.records import Record
+from enginesmith_shared.protocol.rest import JobError, JobReport, WorkerTarget
 from enginesmith_worker.build_request import BuildRequest
 
 

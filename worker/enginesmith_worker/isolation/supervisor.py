@@ -15,9 +15,9 @@ from contextlib import suppress
 import psutil
 from pydantic import ValidationError
 
-from enginesmith_shared.api import JobError
-from enginesmith_shared.python_command import python_command
-from enginesmith_shared.sizes import format_bytes
+from enginesmith_shared.protocol.rest import JobError
+from enginesmith_shared.system.processes import python_command
+from enginesmith_shared.system.sizes import format_bytes
 from enginesmith_worker.isolation.environment import build_environment
 from enginesmith_worker.isolation.messages import Event, Order
 from enginesmith_worker.settings import WorkerSettings

@@ -9,8 +9,8 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from enginesmith_shared import sparse
+from enginesmith_shared.formats.signature import Signature
 from enginesmith_shared.scatters import drop_default_reductions, replace_accumulating_scatter_nd
-from enginesmith_shared.signature import Signature
 from enginesmith_shared.targets import Backend, Precision
 from enginesmith_worker.passes.attention import drop_needless_nan_guards
 from enginesmith_worker.passes.inputs import declare_inputs

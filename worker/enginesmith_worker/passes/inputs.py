@@ -5,8 +5,8 @@ from __future__ import annotations
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from enginesmith_shared.graph_signature import declared_shape, graph_inputs
-from enginesmith_shared.signature import Signature
+from enginesmith_shared.formats.graph_signature import declared_shape, graph_inputs
+from enginesmith_shared.formats.signature import Signature
 from enginesmith_worker.passes.structure import infer_types, values_of
 
 _FIRST_WITH_PLAIN_WEIGHTS = 4

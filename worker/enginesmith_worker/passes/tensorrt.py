@@ -7,7 +7,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from enginesmith_shared.errors import BuildError
-from enginesmith_shared.float64 import narrow_attributes, narrow_value
+from enginesmith_shared.graph.float64 import narrow_attributes, narrow_value
 from enginesmith_worker.passes.structure import infer_types, inputs_of, is_standard, values_of
 
 _NAMES_SHOWN = 5

@@ -10,18 +10,18 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from enginesmith_shared.graph_signature import resolve_model
-from enginesmith_shared.manifest import KeptNode
-from enginesmith_shared.onnx_files import load_onnx
-from enginesmith_shared.records import Record
-from enginesmith_shared.samples import Sample
+from enginesmith_shared.formats.graph_signature import resolve_model
+from enginesmith_shared.formats.manifest import KeptNode
+from enginesmith_shared.formats.onnx_files import load_onnx
+from enginesmith_shared.formats.records import Record
+from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.scoring import TOLERANCES, Tolerance
 from enginesmith_shared.targets import Precision
-from enginesmith_worker.measurement import element_count
+from enginesmith_worker.jobs.build.measurement import element_count
 from enginesmith_worker.passes import normalise
 from enginesmith_worker.precision.patterns import MODULE_KEY, matches, patterns_for
 from enginesmith_worker.precision.plan import Plan, plan_precision
-from enginesmith_worker.precision.trials import Failure, Trials, relative_error
+from enginesmith_worker.precision.variants import Failure, Trials, relative_error
 
 _MAX_TRIALS = 48
 _SPARE = 0.5

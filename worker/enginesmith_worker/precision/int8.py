@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from enginesmith_shared.extras import require
+from enginesmith_shared.system.extras import require
 from enginesmith_worker.precision.operators import constant_of, op_of
 from enginesmith_worker.precision.spans import Spans, is_fp32
 

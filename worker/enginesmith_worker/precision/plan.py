@@ -10,9 +10,9 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from enginesmith_shared.errors import BuildError, InputError
-from enginesmith_shared.manifest import KeptNode
-from enginesmith_shared.samples import Sample
-from enginesmith_shared.signature import Signature, describe_sizes
+from enginesmith_shared.formats.manifest import KeptNode
+from enginesmith_shared.formats.samples import Sample
+from enginesmith_shared.formats.signature import Signature, describe_sizes
 from enginesmith_shared.targets import Precision
 from enginesmith_worker.passes.structure import infer_types, inputs_of, subgraphs_of
 from enginesmith_worker.precision import floats, int8

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from enginesmith_shared.errors import BuildError
-from enginesmith_shared.manifest import PrecisionReport
+from enginesmith_shared.formats.manifest import PrecisionReport
 from enginesmith_shared.targets import Precision, Target
 from enginesmith_worker.precision.operators import op_of
 from enginesmith_worker.precision.plan import Plan

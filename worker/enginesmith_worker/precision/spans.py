@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from enginesmith_shared.samples import Sample
-from enginesmith_worker.precision.taps import tapped
+from enginesmith_shared.formats.samples import Sample
+from enginesmith_worker.precision.instrument import tapped
 
 
 @dataclass(frozen=True)

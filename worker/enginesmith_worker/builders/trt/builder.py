@@ -10,10 +10,10 @@ from typing import Any
 from enginesmith_runtime.devices import Gpu, find_gpus, platform_name
 from enginesmith_runtime.trt.cuda import Driver
 from enginesmith_runtime.trt.library import PRODUCTS, load_tensorrt, register_bundled_plugins
-from enginesmith_shared.api import WorkerTarget
 from enginesmith_shared.errors import BuildError
-from enginesmith_shared.files import whole_file
-from enginesmith_shared.manifest import BuiltBy
+from enginesmith_shared.formats.manifest import BuiltBy
+from enginesmith_shared.protocol.rest import WorkerTarget
+from enginesmith_shared.system.files import whole_file
 from enginesmith_shared.targets import RTX_SMS, Backend, Target
 from enginesmith_worker.build_log import log
 from enginesmith_worker.builders.base import Builder, BuildTask, Built

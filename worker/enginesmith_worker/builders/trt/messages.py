@@ -9,7 +9,7 @@ from typing import Any
 
 from enginesmith_runtime.trt.library import TensorRTLogger
 from enginesmith_shared.errors import BuildError
-from enginesmith_shared.manifest import MemoryFigures
+from enginesmith_shared.formats.manifest import MemoryFigures
 from enginesmith_worker.build_log import log
 
 _FIGURE = re.compile(r"(Total Weights|Total Activation|Max Scratch) Memory: (\d+)")

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from enginesmith_shared.errors import BuildError, InputError
-from enginesmith_shared.samples import Sample
-from enginesmith_shared.signature import InputSpec, Signature, ValueRange
+from enginesmith_shared.formats.samples import Sample
+from enginesmith_shared.formats.signature import InputSpec, Signature, ValueRange
 from enginesmith_worker.builders.base import BuildTask
 from enginesmith_worker.builders.trt.messages import Messages
 

@@ -1,0 +1,1 @@
+"""Checking an exported graph against its source model across the range."""

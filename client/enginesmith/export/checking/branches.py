@@ -1,0 +1,75 @@
+"""Following guards to the sizes that must be probed, into the branches that the first trace did not take."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from enginesmith.export import source_lines
+from enginesmith.export.checking.guards import Guard, witnesses
+from enginesmith.export.checking.points import Point
+from enginesmith.export.checking.reference_runner import Skipped, Trials
+from enginesmith.export.ranges.axes import AxisNames, Sizes
+from enginesmith.export.sources.base import CannotRun, Trace
+from enginesmith_shared.errors import ExportError
+
+_MAX_TRACES = 8
+
+
+@dataclass(frozen=True)
+class Witness:
+    """Sizes at which the model does not do what was traced, because `guard` is broken."""
+
+    point: Point
+    guard: Guard
+
+    @property
+    def own_code(self) -> bool:
+        """Whether the branch is the user's, rather than a model library's."""
+        lines = [line for line in self.guard.stack if line.is_model_code]
+        return self.guard.is_branch and not self.guard.is_rounding and lines[-1].is_users
+
+
+def find_witnesses(trace: Trace, trials: Trials, names: AxisNames) -> Iterator[Witness | str]:
+    """A branch that was not taken can hold more branches, so it is traced too, once its witnesses have passed.
+
+    A string is a sentence about a branch that could not be traced.
+    """
+    pending, seen, traces = [trace], set(), 1
+    while pending:
+        current = pending.pop(0)
+        guards = current.guards()
+        for number, guard in enumerate(guards):
+            reached = tuple(each.condition for each in guards[: number + 1] if each.is_branch or each is guard)
+            if reached in seen:
+                continue
+            seen.add(reached)
+            found = witnesses(guard, guards[:number], names.signature, current.sizes)
+            if not guard.is_branch:  # it picks a kernel or states a requirement, and the nearest size shows which
+                found = found[:1]
+            probed = [Witness(Point("guard", sizes), guard) for sizes in found]
+            yield from probed
+            if guard.is_branch and not guard.is_rounding and probed and _may_hide_more(probed):
+                traces += 1
+                other_side = _trace_at(found[0], trials, names) if traces <= _MAX_TRACES else "there are too many"
+                if isinstance(other_side, Trace):
+                    pending.append(other_side)
+                elif other_side:
+                    place = source_lines.where(guard.stack)
+                    yield f"a branch on a size was probed, but not searched for further branches: {other_side}{place}"
+
+
+def _trace_at(sizes: Sizes, trials: Trials, names: AxisNames) -> Trace | str | None:
+    """The trace, or why there is none. None if the model cannot run there, so that there is nothing to search."""
+    try:
+        return trials.source.trace(trials.answer(sizes).inputs, names)
+    except CannotRun:
+        return None
+    except (Skipped, ExportError) as error:
+        return str(error).partition("\n")[0]
+
+
+def _may_hide_more(probed: Sequence[Witness]) -> bool:
+    """A library's shortcut for one size, such as attention's for one token, is left to the probes at that size."""
+    first = probed[0]
+    return len(probed) > 1 or (first.own_code and len(first.point.sizes) > len(first.guard.symbols))

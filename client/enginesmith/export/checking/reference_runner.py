@@ -1,0 +1,148 @@
+"""Running the source model at chosen sizes, within a budget of bytes and time."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+
+from enginesmith.export.checking import probes
+from enginesmith.export.ranges.axes import Sizes
+from enginesmith.export.sources.base import CannotRun, NoValidInputs, Source, TooLarge, Trace
+from enginesmith_shared.formats.npz import Arrays
+from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.system.sizes import format_bytes
+
+_RELIABLE_SECONDS = 0.05
+"""A shorter run is mostly overhead, and says little about how long a larger one takes."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    bytes: int
+    """For the inputs of one probe, and for the largest tensor that it computes."""
+    seconds: float
+    """For the source model's runs on all probes together."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    inputs: Arrays
+    outputs: Arrays
+    seconds: float
+
+
+class Skipped(Exception):
+    """A probe was not run. The text says why."""
+
+
+class Trials:
+    def __init__(self, source: Source, signature: Signature, budget: Budget) -> None:
+        self.source = source
+        self.trace: Trace | None = None
+        """Once there is one, it tells what a size will cost before it is run."""
+        self._signature = signature
+        self._budget = budget
+        self._spent = 0.0
+        self._slowest: tuple[float, Sizes] | None = None
+        self._results: dict[tuple[int, ...], Answer | CannotRun] = {}
+        self._ran: set[tuple[int, ...]] = set()
+
+    def key(self, sizes: Sizes) -> tuple[int, ...]:
+        return tuple(sizes[symbol] for symbol in self._signature.profiles[0])
+
+    def run(self, inputs: Arrays) -> Answer:
+        start = time.perf_counter()
+        outputs = self.source.run(inputs)
+        return Answer(inputs, outputs, time.perf_counter() - start)
+
+    def remember(self, sizes: Sizes, answer: Answer) -> None:
+        self._results.setdefault(self.key(sizes), answer)
+
+    def inputs(self, sizes: Sizes) -> Arrays:
+        """Raises `Skipped`."""
+        shapes = self._signature.shapes_for(sizes)
+        for sample in (*self.source.frames, *self.source.known_probes):
+            if sample.shapes == shapes:
+                return sample.inputs
+        self._check_bytes(sizes)
+        inputs: Arrays | None = probes.derive(self.source.frames, self._signature, sizes)
+        if inputs is not None and self.source.extension:
+            inputs = self.source.extension.make_probe(shapes, inputs)
+        if inputs is None:
+            raise Skipped("no valid inputs of that size can be made from the frames")
+        return inputs
+
+    def answer(self, sizes: Sizes, *, keep: bool = True) -> Answer:
+        """What the source model gives at `sizes`; raises `CannotRun` or `Skipped`."""
+        key = self.key(sizes)
+        result = self._results.get(key) or self._attempt(sizes)
+        if keep or isinstance(result, CannotRun):
+            self._results[key] = result
+        if isinstance(result, CannotRun):
+            raise result
+        self._ran.add(key)
+        return result
+
+    def failure(self, sizes: Sizes) -> CannotRun | None:
+        """Why the source model cannot run at `sizes`. A size beyond the budget has the benefit of the doubt."""
+        try:
+            if self.key(sizes) not in self._ran:
+                self.answer(sizes, keep=False)
+        except CannotRun as error:
+            return error
+        except Skipped:
+            pass
+        return None
+
+    def expected_seconds(self, sizes: Sizes) -> float:
+        """Scaled from the slowest run so far."""
+        if self._slowest is None:
+            return 0
+        seconds, slowest = self._slowest
+        return seconds * self._work(sizes) / max(self._work(slowest), 1)
+
+    def affords(self, sizes: Sizes) -> bool:
+        """Whether `sizes` is within the budget of bytes, which unlike time is the same on every run."""
+        return max(self._tensor_bytes(sizes)) <= self._budget.bytes
+
+    def _check_budget(self, sizes: Sizes) -> None:
+        self._check_bytes(sizes)
+        is_reliable = self._slowest is not None and self._slowest[0] >= _RELIABLE_SECONDS
+        if self._spent + (self.expected_seconds(sizes) if is_reliable else 0) >= self._budget.seconds:
+            raise Skipped(f"it would pass the budget of {self._budget.seconds:g} s (--probe-seconds)")
+
+    def _attempt(self, sizes: Sizes) -> Answer | CannotRun:
+        self._check_budget(sizes)
+        inputs = self.inputs(sizes)
+        start = time.perf_counter()
+        try:
+            answer = self._run_refitting(inputs, sizes)
+        except (TooLarge, NoValidInputs) as error:
+            raise Skipped(str(error).partition("\n")[0]) from error
+        except CannotRun as error:
+            return type(error)(str(error))  # without its traceback, which would keep the tensors alive
+        finally:
+            self._spent += time.perf_counter() - start
+        if self._slowest is None or self._work(sizes) > self._work(self._slowest[1]):
+            self._slowest = answer.seconds, sizes
+        return answer
+
+    def _run_refitting(self, inputs: Arrays, sizes: Sizes) -> Answer:
+        try:
+            return self.run(inputs)
+        except CannotRun as error:
+            refitted = probes.refit_indices(inputs, self.source.frames, self._signature, sizes)
+            if refitted is None or self.source.extension or type(error) is not CannotRun:
+                raise
+        return self.run(refitted)
+
+    def _tensor_bytes(self, sizes: Sizes) -> list[int]:
+        return [probes.input_bytes(self._signature, sizes), *(self.trace.tensor_bytes(sizes) if self.trace else ())]
+
+    def _work(self, sizes: Sizes) -> int:
+        return sum(self._tensor_bytes(sizes))
+
+    def _check_bytes(self, sizes: Sizes) -> None:
+        if (needed := max(self._tensor_bytes(sizes))) > self._budget.bytes:
+            budget = format_bytes(self._budget.bytes)
+            raise Skipped(f"it needs {format_bytes(needed)}, over the budget of {budget} (--probe-bytes)")

@@ -1,0 +1,76 @@
+"""Faults that show in the graph itself, and that no probe would be sure to reveal."""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+
+from enginesmith.export import source_lines
+from enginesmith.export.cleanup import all_nodes, node_stack
+from enginesmith.export.ranges.axes import AxisNames
+from enginesmith_shared.errors import ExportError
+from enginesmith_shared.formats.signature import InputSpec
+
+VALUE_SHAPE_REMEDY = (
+    "take that size from an axis of an input and free it with --dynamic-dim, "
+    "or pass it as a plain Python number, which builds statically for that value"
+)
+_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+# The operands whose values set the shape of the result
+_SHAPE_OPERANDS = {
+    "ConstantOfShape": (0,),
+    "Expand": (1,),
+    "OneHot": (1,),
+    "Pad": (1,),
+    "Range": (0, 1, 2),
+    "Reshape": (1,),
+    "Resize": (2, 3),
+    "Slice": (1, 2, 4),
+    "Split": (1,),
+    "Tile": (1,),
+    "TopK": (1,),
+}
+_FORGET_VALUES = {"Shape", "Size", "NonZero", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_SCALAR_LIKE = 8
+
+
+def screen(model: ir.Model, names: AxisNames) -> None:
+    for node in all_nodes(model):
+        if node.op_type in _RANDOM:
+            raise ExportError(
+                f"the model draws random numbers in eval mode ({node.op_type}), so no engine can be compared with it"
+                f"{_place(node)}",
+                "take the noise as an input, or leave it out in eval mode",
+            )
+    for value, spec in zip(model.graph.inputs, names.signature.inputs, strict=True):
+        could_hold_sizes = spec.dtype in ("int32", "int64") or is_scalar_like(spec)
+        if spec.values is None and could_hold_sizes and (user := _shape_user(value)):
+            free = ", ".join(names.flag(symbol) for symbol in names.signature.profiles[0])
+            raise ExportError(
+                f"input {names.positions.index(spec.name)} ({spec.name}): its values set a shape ({user.op_type}), "
+                f"and a range covers only the sizes of axes{f' ({free})' if free else ''}{_place(user)}",
+                VALUE_SHAPE_REMEDY,
+            )
+
+
+def _place(node: ir.Node) -> str:
+    return source_lines.where(node_stack(node)) or f"\n  at node {node.name}"
+
+
+def is_scalar_like(spec: InputSpec) -> bool:
+    return all(isinstance(axis, int) for axis in spec.shape) and math.prod(spec.example_shape) <= _SCALAR_LIKE
+
+
+def _shape_user(source: ir.Value) -> ir.Node | None:
+    """A node that takes a shape from the values of `source`. Selecting rows by a comparison does not count."""
+    pending, seen = [source], {source}
+    while pending:
+        for node, operand in pending.pop().uses():
+            if operand in _SHAPE_OPERANDS.get(node.op_type, ()):
+                return node
+            if node.op_type not in _FORGET_VALUES and not node.domain:
+                fresh = [value for value in node.outputs if value not in seen]
+                seen.update(fresh)
+                pending += fresh
+    return None

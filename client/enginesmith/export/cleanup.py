@@ -1,0 +1,119 @@
+"""Edits that make an exported graph fit to upload: its interface, its names, its types and its metadata."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from enginesmith.export import source_lines
+from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.graph.float64 import narrow_attributes, narrow_value
+from enginesmith_shared.scatters import drop_default_reductions
+
+MODULE_KEY = "enginesmith.module"
+_EXPORTER_KEYS = ("pkg.", "namespace")
+_WRAPPER = re.compile(r"^model(\.|$)")
+
+
+def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    yield from model.graph.all_nodes()
+    for function in model.functions.values():
+        yield from function.all_nodes()
+
+
+def all_values(model: ir.Model) -> Iterator[ir.Value]:
+    for graph in model.graphs():
+        yield from graph.inputs
+        yield from graph.initializers.values()
+    for node in all_nodes(model):
+        yield from node.outputs
+
+
+def node_stack(node: ir.Node) -> tuple[source_lines.Line, ...]:
+    return source_lines.text_stack(node.metadata_props.get("pkg.torch.onnx.stack_trace", ""))
+
+
+def name_interface(model: ir.Model, signature: Signature, outputs: Sequence[str], symbols: Mapping[str, str]) -> None:
+    """Give the inputs, outputs and free axes the user's names. `symbols` maps the exporter's names to those."""
+    graph = model.graph
+    del graph.outputs[: len(graph.outputs) - len(outputs)]  # buffers that forward() writes to come first
+    for index, value in enumerate(graph.outputs):
+        if value.producer() is None or value in graph.outputs[:index]:
+            graph.append(copy := ir.node("Identity", [value]))
+            copy.outputs[0].type, copy.outputs[0].shape = value.type, value.shape
+            graph.outputs[index] = copy.outputs[0]
+    names = [*(spec.name for spec in signature.inputs), *outputs]
+    interface = dict(zip([*graph.inputs, *graph.outputs], names, strict=True))
+    values = list(all_values(model))
+    taken = {value.name for value in values} | set(names)
+    for value in values:
+        if value.name in names and value not in interface:
+            name = value.name
+            while name in taken:
+                name += "_"
+            value.name = name
+        if value.shape is not None:
+            value.shape = ir.Shape([_renamed(dim, symbols) for dim in value.shape])
+    for value, name in interface.items():
+        value.name = name
+    for value, spec in zip(graph.inputs, signature.inputs, strict=True):
+        value.shape = ir.Shape(spec.shape)
+
+
+def _renamed(dim: int | ir.SymbolicDim, symbols: Mapping[str, str]) -> int | str | None:
+    if isinstance(dim, int):
+        return dim
+    return dim.value and re.sub(r"\w+", lambda word: symbols.get(word[0], word[0]), dim.value)
+
+
+def tidy(model: ir.Model) -> dict[str, tuple[source_lines.Line, ...]]:
+    """Name nodes after their modules, and drop the exporter's metadata, which holds local paths and source text.
+
+    Returns each node's source lines, for messages.
+    """
+    stacks = {}
+    counts: dict[str, int] = {}
+    for node in all_nodes(model):
+        scopes = node.metadata_props.get("pkg.torch.onnx.name_scopes")
+        if scopes:
+            modules = [scope for scope in ast.literal_eval(scopes)[:-1] if _WRAPPER.match(scope)]
+            module = _WRAPPER.sub("", modules[-1]) if modules else ""
+            stem = f"{module}/{node.op_type}" if module else node.op_type
+            counts[stem] = counts.get(stem, 0) + 1
+            node.name = stem if counts[stem] == 1 else f"{stem}_{counts[stem]}"
+            if module:
+                node.metadata_props[MODULE_KEY] = module
+        stacks[str(node.name)] = node_stack(node)
+    holders: list[Any] = [model, *model.graphs(), *model.functions.values(), *all_nodes(model), *all_values(model)]
+    for holder in holders:
+        for key in [key for key in holder.metadata_props if key.startswith(_EXPORTER_KEYS)]:
+            del holder.metadata_props[key]
+    for node in all_nodes(model):
+        node.doc_string = None  # older exporters put the stack trace here
+    drop_default_reductions(all_nodes(model))
+    passes.NameFixPass()(model)
+    return stacks
+
+
+def narrow_float64(model: ir.Model) -> bool:
+    """Turn every float64 into float32. Tells whether any weight was float64."""
+    for node in all_nodes(model):
+        narrow_attributes(node)
+    constants = [value.const_value for value in all_values(model) if narrow_value(value)]
+    return any(tensor is not None and tensor.size > 1 for tensor in constants)
+
+
+def narrowed_signature(signature: Signature) -> Signature:
+    inputs = tuple(
+        spec.model_copy(update={"dtype": "float32", "cast_from": "float64"}) if spec.dtype == "float64" else spec
+        for spec in signature.inputs
+    )
+    outputs = tuple(
+        spec.model_copy(update={"dtype": "float32"}) if spec.dtype == "float64" else spec for spec in signature.outputs
+    )
+    return signature.model_copy(update={"inputs": inputs, "outputs": outputs})

@@ -1,0 +1,1 @@
+"""Tracing a PyTorch module and converting the trace to ONNX."""

@@ -1,0 +1,171 @@
+"""PyTorch functions that export wrongly, only at one size or not at all, and what stands for them in a trace.
+
+Each stand-in takes the function's own arguments, and returns `NotImplemented` where PyTorch's way is right.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from enginesmith.export.pytorch.recurrent import KINDS, recurrent
+from enginesmith.export.pytorch.resampling import RESAMPLING
+from enginesmith.export.pytorch.size_arguments import SIZE_ARGUMENTS, is_free
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, *others: Any, **named: Any) -> Any:
+    """The exporter takes exactly one batch axis and one of heads."""
+    if query.ndim == 4:
+        return NotImplemented
+    if query.ndim > 4:
+        return _attention_of_batches(query, key, value, *others, **named)
+    missing = (None,) * (4 - query.ndim)
+    attended = functional.scaled_dot_product_attention(query[missing], key[missing], value[missing], *others, **named)
+    return attended[(0,) * len(missing)]
+
+
+def _attention_of_batches(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *others: Any, **named: Any
+) -> Tensor:
+    batches = query.shape[:-3]
+
+    def merged(tensor: Tensor) -> Tensor:
+        return tensor.expand(*batches, -1, -1, -1).flatten(0, -4)
+
+    mask = attn_mask if attn_mask is None or attn_mask.ndim < 4 else merged(attn_mask)
+    attended = functional.scaled_dot_product_attention(
+        merged(query), merged(key), merged(value), mask, *others, **named
+    )
+    return attended.reshape(*batches, *attended.shape[1:])
+
+
+def _scatter_reduce(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Any:
+    """The exporter writes a mean as a plain scatter, in which one value wins."""
+    if reduce != "mean" or not input.is_floating_point():
+        return NotImplemented
+    total = (input if include_self else torch.zeros_like(input)).scatter_add(dim, index, src)
+    count = torch.full_like(input, int(include_self)).scatter_add(dim, index, torch.ones_like(src))
+    return torch.where(count > 0, total / count.clamp(min=1), input)
+
+
+def _scatter_reduce_in_place(input: Tensor, *others: Any, **named: Any) -> Any:
+    result = _scatter_reduce(input, *others, **named)
+    return result if result is NotImplemented else input.copy_(result)
+
+
+def _chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
+    length = input.shape[dim]
+    if not is_free(length):
+        return NotImplemented
+    size = (length + chunks - 1) // chunks
+    count = next(count for count in range(chunks, 0, -1) if count == 1 or (count - 1) * size < length)
+    return tuple(torch.ops.aten.slice(input, dim, part * size, (part + 1) * size) for part in range(count))
+
+
+def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Tensor:
+    distances: Tensor = torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, dim=-1)
+    return distances
+
+
+def _squeeze(input: Tensor, dim: Any = None) -> Any:
+    """PyTorch leaves an axis alone unless its size is 1, where ONNX fails."""
+    if dim is None or input.ndim == 0:
+        return NotImplemented
+    dims = dim if isinstance(dim, tuple | list) else [dim]
+    ones = [each for each in dims if guard_or_false(input.shape[each] == 1)]
+    if not ones:  # still a squeeze, so that a refusal at size 1 can point to this line
+        input, ones = input.unsqueeze(0), [0]
+    return torch.ops.aten.squeeze.dims(input, ones)
+
+
+def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
+    if dim is None:
+        return NotImplemented
+    shape = list(torch.broadcast_shapes(input.narrow(dim, 0, 1).shape, indices.shape))
+    indices, shape[dim] = indices.expand(shape), input.shape[dim]
+    return input.expand(shape).gather(dim, indices)
+
+
+def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    input, mask = torch.broadcast_tensors(input, mask)
+    return input.flatten()[mask.flatten()]
+
+
+_STAND_INS: dict[Any, Callable[..., Any]] = {
+    **{getattr(torch, name): partial(recurrent, name) for name in KINDS},
+    **RESAMPLING,
+    **SIZE_ARGUMENTS,
+    **dict.fromkeys([torch.chunk, Tensor.chunk], _chunk),
+    **dict.fromkeys([torch.masked_select, Tensor.masked_select], _masked_select),
+    **dict.fromkeys([torch.squeeze, Tensor.squeeze], _squeeze),
+    **dict.fromkeys([torch.scatter_reduce, Tensor.scatter_reduce], _scatter_reduce),
+    **dict.fromkeys([torch.take_along_dim, Tensor.take_along_dim], _take_along_dim),
+    Tensor.scatter_reduce_: _scatter_reduce_in_place,
+    functional.scaled_dot_product_attention: _attention,
+    torch.cdist: _cdist,
+}
+
+
+class _StandIns(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        stand_in, kwargs = _STAND_INS.get(func), kwargs or {}
+        result = stand_in(*args, **kwargs) if stand_in and _takes(stand_in, args, kwargs) else NotImplemented
+        return func(*args, **kwargs) if result is NotImplemented else result
+
+
+def _takes(stand_in: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    """PyTorch has rarer spellings too, such as `axis=` and `out=`, which are left to it."""
+    try:
+        inspect.signature(stand_in).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return kwargs.get("out") is None
+
+
+def _encoder_forward(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """In eval mode, PyTorch's fused encoder gives zeros at trailing padding; the path that it traces does not."""
+
+    def forward(
+        self: Any, src: Tensor, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
+    ) -> Any:
+        fused = getattr(self, "use_nested_tensor", False) and torch.backends.mha.get_fastpath_enabled()
+        if not fused or src_key_padding_mask is None or mask is not None or src.ndim != 3:
+            return original(self, src, mask, src_key_padding_mask, is_causal)
+        norm, self.norm = self.norm, None
+        try:
+            encoded = original(self, src, mask, src_key_padding_mask, is_causal)
+        finally:
+            self.norm = norm
+        padding = src_key_padding_mask.to(torch.bool)
+        is_trailing = ~(padding[:, :-1] & ~padding[:, 1:]).any()
+        encoded = encoded.masked_fill((padding & is_trailing).unsqueeze(-1), 0)
+        return encoded if norm is None else norm(encoded)
+
+    return forward
+
+
+def _causal_as_told(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
+    """PyTorch reads the mask's values to choose a faster kernel. Applying the mask gives the same result."""
+    return bool(is_causal)
+
+
+@contextmanager
+def exportable_layers() -> Iterator[None]:
+    with (
+        _StandIns(),
+        mock.patch.object(nn.TransformerEncoder, "forward", _encoder_forward(nn.TransformerEncoder.forward)),
+        mock.patch.object(nn.modules.transformer, "_detect_is_causal_mask", _causal_as_told),
+    ):
+        yield

@@ -1,0 +1,160 @@
+"""Between a module's nested arguments and results, and the flat, named arrays that an engine has."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from enginesmith_shared.errors import ExportError, InputError
+from enginesmith_shared.formats.npz import Array, Arrays
+
+_Path = tuple[int | str, ...]
+_NUMBERS: dict[torch.dtype, tuple[type, ...]] = {
+    torch.bool: (bool, torch.SymBool),
+    torch.int64: (int, torch.SymInt),
+    torch.float32: (float, torch.SymFloat),
+}
+
+
+def to_array(tensor: torch.Tensor, what: str) -> Array:
+    """A copy, so that nothing the model does later can change it."""
+    if tensor.is_complex() or tensor.dtype == torch.bfloat16 or tensor.layout != torch.strided:
+        raise ExportError(
+            f"{what} is a {tensor.dtype} tensor with layout {tensor.layout}, which an engine cannot take or give",
+            "use dense real tensors: .float() for bfloat16 (choose bf16 at compile), torch.view_as_real for complex",
+        )
+    return np.array(tensor.numpy(force=True), order="C")
+
+
+class Arguments:
+    """The arguments of `forward`. Tensors are inputs, wherever they are nested; the rest are constants."""
+
+    def __init__(self, module: torch.nn.Module, example: tuple[Any, ...]) -> None:
+        self._example = example
+        self._parameters = _parameter_names(module, len(example))
+        self.names = list(self.leaves(example))
+        """One for each position that a flag can name, constants included."""
+        self.constants = {name: leaf for name, leaf in self.leaves(example).items() if not torch.is_tensor(leaf)}
+
+    def leaves(self, frame: tuple[Any, ...]) -> dict[str, Any]:
+        leaves = {}
+        for parameter, argument in zip(self._parameters, frame, strict=True):
+            found = [(path, leaf) for path, leaf in _walk(argument, (parameter,)) if torch.is_tensor(leaf)]
+            for path, leaf in found or [((parameter,), argument)]:
+                leaves[".".join(map(str, path))] = leaf
+        return leaves
+
+    def arrays(self, frame: tuple[Any, ...], label: str) -> Arrays:
+        """The tensors of a frame, which must agree with the example in everything but sizes and values."""
+        example = self.leaves(self._example)
+        leaves = self.leaves(frame) if len(frame) == len(self._example) else {}
+        if list(leaves) != self.names:
+            raise InputError(f"{label} has other arguments than the example", "give every frame the same arguments")
+        for index, (name, leaf) in enumerate(leaves.items()):
+            if isinstance(leaf, np.ndarray):
+                raise InputError(f"input {index} ({name}) is a NumPy array", "wrap it in torch.from_numpy")
+            if _kind(leaf) != _kind(example[name]):
+                raise InputError(
+                    f"input {index} ({name}) is {_kind(leaf)} in {label}, and {_kind(example[name])} in the example",
+                    "give every frame the same types; an argument that is not a tensor is fixed at export",
+                )
+        return {name: to_array(leaf, f"input {name}") for name, leaf in leaves.items() if name not in self.constants}
+
+    def build(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        """The example's arguments, with `tensors` in the place of its own."""
+        remaining = iter(tensors)
+        return [_replace_tensors(argument, remaining) for argument in self._example]
+
+
+def flatten_outputs(result: object, unwrap: Callable[[object], object]) -> tuple[dict[str, torch.Tensor], list[str]]:
+    """The named tensors in a result, and the names and types of the parts that cannot be outputs."""
+    tensors: list[tuple[_Path, torch.Tensor]] = []
+    left_out = []
+    for path, leaf in _walk(result, (), unwrap):
+        dtype = next((dtype for dtype, kinds in _NUMBERS.items() if isinstance(leaf, kinds)), None)
+        if dtype is not None:
+            tensors.append((path, torch.scalar_tensor(leaf, dtype=dtype)))
+        elif isinstance(leaf, torch.Tensor):
+            tensors.append((path, leaf))
+        elif leaf is not None:
+            left_out.append(f"{'.'.join(map(str, path)) or 'the result'} ({type(leaf).__name__})")
+    names = _output_names([path for path, _ in tensors])
+    return {name: tensor for name, (_, tensor) in zip(names, tensors, strict=True)}, left_out
+
+
+def _output_names(paths: Sequence[_Path]) -> list[str]:
+    """Keys where there are any. Positions ahead of the first key appear only where two names would be the same."""
+    short = []
+    for number, path in enumerate(paths):
+        first_key = next((at for at, part in enumerate(path) if isinstance(part, str)), None)
+        short.append(f"output_{number}" if first_key is None else ".".join(map(str, path[first_key:])))
+    names: list[str] = []
+    for name, path in zip(short, paths, strict=True):
+        if not name or short.count(name) > 1:
+            name = ("output_" if isinstance(path[0], int) else "") + ".".join(map(str, path))
+        while not name or name in names:
+            name += "_"
+        names.append(name)
+    return names
+
+
+def _members(value: object) -> dict[Any, Any] | None:
+    """What a container holds, by position or by name; None for anything else."""
+    if isinstance(value, Mapping):
+        return {str(key): member for key, member in value.items()}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, tuple | list):
+        fields = getattr(value, "_fields", None) or getattr(value, "__match_args__", None)
+        return dict(zip(fields or range(len(value)), value, strict=True))
+    return None
+
+
+def _walk(value: object, path: _Path, unwrap: Callable[[object], object] | None = None) -> Iterator[tuple[_Path, Any]]:
+    value = unwrap(value) if unwrap else value
+    members = _members(value)
+    if members is None:
+        yield path, value
+    for key, member in (members or {}).items():
+        yield from _walk(member, (*path, key), unwrap)
+
+
+def _replace_tensors(value: Any, tensors: Iterator[torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return next(tensors)
+    members = _members(value)
+    if members is None or not any(torch.is_tensor(leaf) for _, leaf in _walk(value, ())):
+        return value
+    replaced = [_replace_tensors(member, tensors) for member in members.values()]
+    if isinstance(value, Mapping):
+        return dict(zip(value, replaced, strict=True))
+    if isinstance(value, tuple | list):
+        return type(value)(*replaced) if hasattr(value, "_fields") else type(value)(replaced)
+    return dataclasses.replace(value, **dict(zip(members, replaced, strict=True)))
+
+
+def _kind(leaf: object) -> str:
+    if isinstance(leaf, torch.Tensor):
+        return str(leaf.dtype).removeprefix("torch.")
+    is_plain = all(isinstance(part, int | float | str | None) for _, part in _walk(leaf, ()))
+    return repr(leaf) if is_plain else f"a {type(leaf).__name__}"
+
+
+def _parameter_names(module: torch.nn.Module, count: int) -> list[str]:
+    names: list[str] = []
+    for parameter in inspect.signature(module.forward).parameters.values():
+        if parameter.kind == parameter.VAR_POSITIONAL:
+            names += [f"{parameter.name}_{number}" for number in range(count - len(names))]
+        elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            names.append(parameter.name)
+    if len(names) < count:
+        raise InputError(
+            f"get_fwd_args() gives {count} arguments, and forward() takes {len(names)} ({', '.join(names)})",
+            "return a tuple with one item for each of forward()'s parameters, or a list of such tuples",
+        )
+    return names[:count]

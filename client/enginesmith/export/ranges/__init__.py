@@ -1,0 +1,1 @@
+"""Input ranges: the flags' grammar, the free axes that they name, and bands."""

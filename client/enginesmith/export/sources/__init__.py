@@ -1,0 +1,1 @@
+"""The models that prepare takes: a PyTorch model file, or an ONNX file."""

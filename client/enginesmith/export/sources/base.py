@@ -1,0 +1,87 @@
+"""What prepare needs from the model it is given, be it a PyTorch module or an ONNX file."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from enginesmith.export.checking.guards import Guard
+from enginesmith.export.ranges.axes import AxisNames, Sizes
+from enginesmith.export.ranges.grammar import DynamicDim
+from enginesmith.export.source_lines import Line
+from enginesmith.export.sources.extension import Extension
+from enginesmith_shared.formats.npz import Arrays
+from enginesmith_shared.formats.samples import Sample
+from enginesmith_shared.formats.signature import Signature
+
+
+class CannotRun(Exception):
+    """The source model itself fails on some inputs. The text says why and where."""
+
+
+class TooLarge(CannotRun):
+    """It ran out of memory, which says nothing about the model."""
+
+
+class NoValidInputs(CannotRun):
+    """The model's own checks refuse the values, which says nothing about the sizes."""
+
+
+class Trace(ABC):
+    """The model as a graph, recorded at `sizes`."""
+
+    sizes: Sizes
+
+    def guards(self) -> list[Guard]:
+        """In the order in which the model met them. `to_onnx` can add more."""
+        return []
+
+    def freezing(self, symbol: str) -> Guard | None:
+        """The guard that made this axis a constant, if one did."""
+        return None
+
+    def tensor_bytes(self, sizes: Sizes) -> list[int]:
+        """The size of each tensor that a run computes, as far as the trace can tell."""
+        return []
+
+    def suspect(self) -> Sequence[Line]:
+        """Where to send a user whose graph is wrong although no guard is broken."""
+        return ()
+
+    @abstractmethod
+    def to_onnx(self, signature: Signature) -> tuple[ir.Model, Signature]:
+        """The graph with its final input and output names, and `signature` with the outputs."""
+
+
+class Source(ABC):
+    backend: str
+    """What computes the reference, such as `PyTorch 2.13.0`."""
+    frames: list[Sample]
+    """The example first."""
+    positions: list[str]
+    notices: list[str]
+    extension: Extension | None = None
+    known_probes: Sequence[Sample] = ()
+    """Probes that an earlier prepare made, which are used again where their sizes are wanted."""
+
+    @abstractmethod
+    def signature(self, dims: Sequence[DynamicDim]) -> Signature:
+        """Match the flags with the model. Called once, before `run` and `trace`."""
+
+    @abstractmethod
+    def run(self, inputs: Arrays) -> Arrays:
+        """The reference outputs; raises `CannotRun`."""
+
+    @abstractmethod
+    def trace(self, inputs: Arrays, names: AxisNames) -> Trace:
+        """Raises `ExportError`."""
+
+    def fork(self, one: Arrays, other: Arrays) -> Sequence[Line]:
+        """The last line that runs on two sets of inputs have in common, if they take different paths."""
+        return ()
+
+    def model_id(self) -> str | None:
+        """The identity that the stamp must carry, where it is not the exported file's own."""
+        return None

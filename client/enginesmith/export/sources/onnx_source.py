@@ -1,0 +1,193 @@
+"""An existing ONNX file as the source, with ONNX Runtime as its reference."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from enginesmith.export import cleanup
+from enginesmith.export.checking.comparison import runtime_reason
+from enginesmith.export.checking.range_check import BRANCHES_KEY
+from enginesmith.export.ranges.axes import AxisNames, all_ranges, draft_signature
+from enginesmith.export.ranges.grammar import DynamicDim, resolve_dims
+from enginesmith.export.sources.base import CannotRun, NoValidInputs, Source, TooLarge, Trace
+from enginesmith.export.sources.onnx_axes import free_axes, refuse_baked_sizes, tie_declared_axes
+from enginesmith_runtime.session import Session
+from enginesmith_shared.errors import CapacityExceededError, ExecutionError, InputError, InvalidValueError
+from enginesmith_shared.formats.graph_signature import (
+    declared_shape,
+    dtype_name,
+    input_names,
+    output_spec,
+    resolve_model,
+)
+from enginesmith_shared.formats.npz import Arrays
+from enginesmith_shared.formats.onnx_files import load_onnx, save_onnx
+from enginesmith_shared.formats.samples import fit_samples, read_samples
+from enginesmith_shared.formats.signature import MAX_SIZE, Range, Signature, axis_label
+from enginesmith_shared.formats.stamp import STAMP_KEY, read_stamp
+from enginesmith_shared.scatters import replace_accumulating_scatter_nd
+from enginesmith_shared.system.files import StrPath
+
+_OLDEST_OPSET, _UPGRADED_OPSET = 9, 13
+
+
+class OnnxSource(Source):
+    def __init__(self, path: Path, npz: StrPath | None, scratch: Path) -> None:
+        self._file = load_onnx(path)
+        if npz is None:
+            raise InputError(
+                f"{path} is an ONNX model, and there is no npz of inputs to run it on",
+                f"pass --npz with an array for each of its inputs: {', '.join(input_names(self._file.model))}",
+            )
+        self._model = self._file.model
+        self._scratch = scratch
+        self._stamp = read_stamp(self._model.metadata_props, str(path))
+        self._session: Session | None = None
+        self.notices = []
+        self.positions = input_names(self._model)
+        samples = read_samples(npz, self.positions)
+        self.frames = [sample for sample in samples if not sample.probe]
+        self.known_probes = [sample for sample in samples if sample.probe]
+
+    def signature(self, dims: Sequence[DynamicDim]) -> Signature:
+        self._modernise()
+        signature = self._stamp.signature() if self._stamp and not dims else self._from_flags(dims)
+        self.frames = fit_samples(self.frames, signature)
+        signature = signature.with_example(self.frames[0].shapes)
+        names = AxisNames(signature, self.positions)
+        if self._stamp:
+            self._refuse_widening(names, self._stamp)
+        if frozen := free_axes(self._model, signature):
+            refuse_baked_sizes(self._model, names, frozen)
+            self.notices.append(
+                f"{names.label(frozen)} was fixed in {self._file.path}, so the graph itself is the only reference at "
+                "other sizes; a size baked into its arithmetic cannot be seen. Export it with a free axis if you can"
+            )
+        self._open_reference(signature)
+        return signature
+
+    def run(self, inputs: Arrays) -> Arrays:
+        assert self._session is not None
+        try:
+            return self._session.run(inputs)
+        except (CapacityExceededError, InvalidValueError) as error:
+            raise NoValidInputs(error.message) from error
+        except ExecutionError as error:
+            raise (TooLarge if "alloc" in error.message.lower() else CannotRun)(runtime_reason(error)) from error
+
+    def trace(self, inputs: Arrays, names: AxisNames) -> Trace:
+        return _Graph(self._model, names.signature.sizes_of({name: each.shape for name, each in inputs.items()}))
+
+    def model_id(self) -> str:
+        return self._stamp.model_id if self._stamp else self._file.model_id()
+
+    def close(self) -> None:
+        if self._session:
+            self._session.close()
+
+    def _modernise(self) -> None:
+        """Drop the old stamp, and what runtimes take badly: weights as inputs, an old opset, a racy scatter."""
+        model = self._model
+        if self._stamp:
+            resolve_model(self._file, None)  # refuses a stamp that no longer fits its graph
+            del model.metadata_props[STAMP_KEY]
+        if (opset := model.opset_imports.get("", _OLDEST_OPSET)) < _OLDEST_OPSET:
+            try:
+                upgraded = onnx.version_converter.convert_version(ir.serde.serialize_model(model), _UPGRADED_OPSET)
+            except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+                raise InputError(
+                    f"{self._file.path} has opset {opset}, and cannot be upgraded: {error}", "export it again"
+                ) from error
+            model = self._model = ir.serde.deserialize_model(upgraded)
+            self.notices.append(f"opset {opset} is too old to build, so the graph is upgraded to {_UPGRADED_OPSET}")
+        for value in [value for value in model.graph.inputs if value.name in model.graph.initializers]:
+            model.graph.inputs.remove(value)
+        model.ir_version = max(model.ir_version, 4)  # older files must list them
+        replace_accumulating_scatter_nd(model)
+
+    def _from_flags(self, dims: Sequence[DynamicDim]) -> Signature:
+        axes = resolve_dims(dims, [self.frames[0].shapes])
+        self.notices += tie_declared_axes(self._model, axes, self.frames[0].shapes)
+        signature = draft_signature(axes, self.frames[0])
+        stamped = {spec.name: spec for spec in self._stamp.inputs} if self._stamp else {}
+        inputs = []
+        for index, (value, spec) in enumerate(zip(self._model.graph.inputs, signature.inputs, strict=True)):
+            self._check_declared(index, value, spec.shape)
+            old = stamped.get(spec.name)
+            kept = {"cast_from": old.cast_from, "values": old.values} if old else {}
+            inputs.append(spec.model_copy(update={"dtype": dtype_name(value), **kept}))
+        outputs = self._stamp.outputs if self._stamp else tuple(map(output_spec, self._model.graph.outputs))
+        checks = self._stamp.checks if self._stamp else ()
+        return signature.model_copy(update={"inputs": tuple(inputs), "outputs": outputs, "checks": checks})
+
+    def _check_declared(self, index: int, value: ir.Value, shape: tuple[int | str, ...]) -> None:
+        declared = declared_shape(value)
+        if declared is None:
+            return
+        pairs = list(zip(declared, shape, strict=False))
+        if len(declared) != len(shape) or any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs):
+            raise InputError(
+                f"the npz does not fit the model: input {index} ({value.name}) has shape "
+                f"{list(self.frames[0].shapes[str(value.name)])}, and the model takes {list(declared)}",
+                "save an array of the shape that the model takes",
+            )
+        for dim, (was, axis) in enumerate(pairs):
+            if isinstance(axis, int) and not isinstance(was, int):
+                where = axis_label(index, str(value.name), dim)
+                self.notices.append(f"{where} is symbolic and has no range, so it is fixed at the npz's size, {axis}")
+
+    def _refuse_widening(self, names: AxisNames, stamp: Signature) -> None:
+        """A graph keeps one side of each branch, which was proven only for the range that it had then."""
+        if BRANCHES_KEY not in self._model.metadata_props:
+            return
+        for symbol, bounds in all_ranges(names.signature).items():
+            for index, _, dim in names.places(symbol):
+                low, high = stamp.input_dims_range(index)[dim]
+                if bounds.min < low or bounds.max > high:
+                    raise InputError(
+                        f"{names.label([symbol])}: {bounds.min}..{bounds.max} is wider than the {low}..{high} that "
+                        f"{self._file.path} was proven for, and its source model branches on sizes",
+                        "prepare the model file again with the wider range",
+                    )
+
+    def _open_reference(self, signature: Signature) -> None:
+        """It takes any size, since finding which ones run is the point."""
+        anything = {symbol: Range(min=0, max=MAX_SIZE) for symbol in signature.profiles[0]}
+        signature = signature.model_copy(update={"profiles": (anything,), "steps": {}})
+        path = self._scratch / "reference.onnx"
+        save_onnx(self._model, path)
+        try:
+            if any(spec.dtype == "float64" for spec in signature.inputs):
+                signature = self._narrow_unless_runnable(signature, path)
+            self._session = Session(signature, "cpu", path)
+        except ExecutionError as error:
+            raise InputError(
+                f"ONNX Runtime cannot load {self._file.path}, so it has no reference: {runtime_reason(error)}",
+                "export it again with standard operators, or compile it as it is, without prepare",
+            ) from error
+        self.backend = self._session.runner.backend
+
+    def _narrow_unless_runnable(self, signature: Signature, path: Path) -> Signature:
+        """ONNX Runtime lacks float64 kernels for many operators."""
+        try:
+            Session(signature, "cpu", path).close()
+        except ExecutionError:
+            cleanup.narrow_float64(self._model)
+            save_onnx(self._model, path)
+            return cleanup.narrowed_signature(signature)
+        return signature
+
+
+class _Graph(Trace):
+    def __init__(self, model: ir.Model, sizes: dict[str, int]) -> None:
+        self.sizes = sizes
+        self._model = model
+
+    def to_onnx(self, signature: Signature) -> tuple[ir.Model, Signature]:
+        shapes = {value.name: declared_shape(value) for value in self._model.graph.outputs}
+        outputs = tuple(spec.model_copy(update={"shape": shapes[spec.name]}) for spec in signature.outputs)
+        return self._model, signature.model_copy(update={"outputs": outputs})

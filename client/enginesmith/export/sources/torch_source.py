@@ -1,0 +1,159 @@
+"""A PyTorch module as the source of an export, and as its reference."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from enginesmith.export import source_lines
+from enginesmith.export.pytorch.tensors import Arguments, flatten_outputs, to_array
+from enginesmith.export.pytorch.tracing import FlatModel, trace_model
+from enginesmith.export.ranges.axes import AxisNames, draft_signature
+from enginesmith.export.ranges.grammar import DynamicDim, resolve_dims
+from enginesmith.export.sources.base import CannotRun, Source, TooLarge, Trace
+from enginesmith.export.sources.extension import Extension, ExtensionOptions
+from enginesmith.export.sources.model_file import ModelFile
+from enginesmith_shared.errors import EnginesmithError, ExportError, InputError
+from enginesmith_shared.formats.npz import Arrays
+from enginesmith_shared.formats.samples import EXAMPLE, Sample
+from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.scoring import TOLERANCES, score_outputs
+
+
+class TorchSource(Source):
+    def __init__(self, file: ModelFile, options: ExtensionOptions) -> None:
+        self.backend = f"PyTorch {torch.__version__}"
+        self.notices = []
+        self._module = file.module
+        self._arguments = Arguments(file.module, file.frames[0])
+        self.positions = list(self._arguments.names)
+        labels = [EXAMPLE, *(f"frame {number}" for number in range(1, len(file.frames)))]
+        self.frames = [
+            Sample(label, self._arguments.arrays(frame, label))
+            for label, frame in zip(labels, file.frames, strict=True)
+        ]
+        if not self.frames[0].inputs:
+            raise InputError("get_fwd_args() gives no tensor", "return a tuple with at least one tensor")
+        self.extension = _find_extension(file.module, options)
+        self._hooks = self.extension or Extension()
+        self._output_names: list[str] = []
+        self._left_out: list[str] = []
+
+    def signature(self, dims: Sequence[DynamicDim]) -> Signature:
+        shapes = [{name: frame.shapes.get(name, ()) for name in self.positions} for frame in self.frames]
+        for dim in dims:
+            self._refuse_constant(dim)
+        axes = resolve_dims(dims, shapes)
+        self._study_example()
+        names = self._input_names()
+        self.positions = [names[name] for name in self.positions]
+        self.frames = [
+            replace(frame, inputs={names[name]: array for name, array in frame.inputs.items()}) for frame in self.frames
+        ]
+        axes = replace(axes, shapes={names[name]: shape for name, shape in axes.shapes.items()})
+        return draft_signature(axes, self.frames[0])
+
+    def run(self, inputs: Arrays) -> Arrays:
+        tensors = [torch.from_numpy(np.array(array)) for array in inputs.values()]  # the model may edit them
+        try:
+            with torch.no_grad(), self._hooks.eager(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # probes at the edges provoke them
+                result = self._module(*self._arguments.build(tensors))
+                outputs, self._left_out = flatten_outputs(result, self._hooks.unwrap)
+        except EnginesmithError:
+            raise
+        except (Exception, SystemExit) as error:
+            is_memory = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+            text = source_lines.reason(error) + source_lines.where(source_lines.error_stack(error))
+            raise (TooLarge if is_memory else CannotRun)(text) from error
+        return {name: to_array(tensor, f"output {name}") for name, tensor in outputs.items()}
+
+    def trace(self, inputs: Arrays, names: AxisNames) -> Trace:
+        return trace_model(FlatModel(self._module, self._arguments, self._hooks), inputs, names)
+
+    def fork(self, one: Arrays, other: Arrays) -> Sequence[source_lines.Line]:
+        with suppress(CannotRun):
+            paths = [source_lines.steps_run(partial(self.run, inputs)) for inputs in (one, other)]
+            for number, (step, other_step) in enumerate(zip(*paths, strict=False)):
+                if step != other_step:
+                    return [line for line, _ in paths[0][number - 1 : number]]
+        return ()
+
+    def _refuse_constant(self, dim: DynamicDim) -> None:
+        for index, name in enumerate(self.positions):
+            if dim.input in (index, name) and name in self._arguments.constants:
+                raise InputError(
+                    f"--dynamic-dim '{dim}': input {index} ({name}) is not a tensor, so it is fixed at export",
+                    "name a tensor, or pass this argument as one",
+                )
+
+    def _study_example(self) -> None:
+        example = self.frames[0].inputs
+        try:
+            first, second = self.run(example), self.run(example)
+        except CannotRun as error:
+            raise InputError(
+                f"the model fails on its example: {error}",
+                "mend forward() or get_fwd_args(), and prepare again",
+                code="model_file_error",
+            ) from error
+        if not first:
+            raise ExportError("forward() returns no tensor", "return a tensor, or a tuple, dict or dataclass of them")
+        for score in score_outputs(first, second, TOLERANCES["fp32"]):
+            if not score.passed:
+                with _RandomCalls() as random_calls, suppress(CannotRun):
+                    self.run(example)
+                raise ExportError(
+                    f"the model is random, or keeps state between calls: in eval mode, two runs on the example "
+                    f"differ in output {score.name} ({score.problem}){source_lines.where(random_calls.stack)}",
+                    "pass training=self.training to dropout, and take noise or state as an input",
+                )
+        self._output_names = list(first)
+        if self._left_out:
+            self.notices.append(f"left out of the outputs, as not tensors: {', '.join(self._left_out)}")
+        if fixed := [name for name, value in self._arguments.constants.items() if value is not None]:
+            self.notices.append(f"not tensors, so fixed at export and not inputs of the engine: {', '.join(fixed)}")
+
+    def _input_names(self) -> dict[str, str]:
+        """ONNX has one namespace for inputs and outputs. Outputs keep their names; inputs can go by position."""
+        names = {}
+        for name in self.positions:
+            names[name] = name
+            if name in self._output_names and name not in self._arguments.constants:
+                while names[name] in (*self._output_names, *self.positions):
+                    names[name] += "_in"
+                self.notices.append(f"an output is named {name} too, so the engine calls that input {names[name]}")
+        return names
+
+
+class _RandomCalls(TorchFunctionMode):
+    """Remembers the last call that drew random numbers."""
+
+    stack: Sequence[source_lines.Line] = ()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = torch.get_rng_state()
+        result = func(*args, **(kwargs or {}))
+        if not torch.equal(before, torch.get_rng_state()):
+            self.stack = [source_lines.line_of(frame) for frame in source_lines.frames_from(inspect.currentframe())][
+                ::-1
+            ]
+        return result
+
+
+def _find_extension(module: torch.nn.Module, options: ExtensionOptions) -> Extension | None:
+    if "spconv" not in sys.modules:
+        return None
+    from enginesmith.export.spconv import extension_for
+
+    return extension_for(module, options)

@@ -1,0 +1,171 @@
+"""The hooks through which prepare exports a model written with spconv."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+
+import numpy as np
+import onnx_ir as ir
+import spconv.pytorch as spconv
+from torch import nn
+
+from enginesmith.export.sources.extension import Extension, ExtensionOptions, Run
+from enginesmith.export.spconv.batch_reads import Place, RecordReads
+from enginesmith.export.spconv.eager import Visit, reference_run
+from enginesmith.export.spconv.finalize import wire
+from enginesmith.export.spconv.layers import DENSE, LayerNames
+from enginesmith.export.spconv.probes import Cloud, find_clouds
+from enginesmith.export.spconv.sizing import Sizing
+from enginesmith.export.spconv.tracing import sparse_trace
+from enginesmith_shared.errors import ExportError, InputError
+from enginesmith_shared.formats.npz import Arrays
+from enginesmith_shared.formats.samples import EXAMPLE, Sample
+from enginesmith_shared.formats.signature import Shapes, Signature
+from enginesmith_shared.sparse.geometry import strides_of
+
+
+class _Stop(Exception):
+    """Ends a run that has shown what was wanted of it."""
+
+
+class SparseExtension(Extension):
+    _run: Run
+    _signature: Signature
+
+    def __init__(self, module: nn.Module, options: ExtensionOptions) -> None:
+        if options.nnz_headroom is not None and not 1 <= options.nnz_headroom < math.inf:
+            raise InputError(
+                f"--nnz-headroom {options.nnz_headroom:g} is not a factor of 1 or more",
+                "it multiplies the most rows that a layer gave on the frames; try 1.5",
+            )
+        self._module = module
+        self._options = options
+        self._names = LayerNames(module)
+        self._on_visit: Callable[[Visit], None] | None = _check_before_dense
+        self._on_read: Callable[[Place, int], None] | None = None
+        self._clouds: list[Cloud] = []
+        self._visits: dict[str, list[Visit]] = {}
+        """By the sample's label."""
+        self._reads: defaultdict[Place, set[int]] = defaultdict(set)
+        self._early_reads: set[Place] = set()
+        self._sizing = Sizing(options, [])
+
+    @contextmanager
+    def eager(self) -> Iterator[None]:
+        reads = RecordReads(self._on_read) if self._on_read else nullcontext()
+        with reference_run(self._module, self._names, self._on_visit), reads:
+            yield
+
+    def unwrap(self, output: object) -> object:
+        if isinstance(output, spconv.SparseConvTensor):
+            return {"features": output.features, "indices": output.indices}
+        return output
+
+    def study(self, run: Run, frames: Sequence[Sample], signature: Signature) -> None:
+        self._run, self._signature = run, signature
+        self._clouds = find_clouds([(frame.inputs, self._record(frame)) for frame in frames], signature)
+
+    def make_probe(self, shapes: Shapes, dense: Arrays) -> Arrays | None:
+        probe = dict(dense)
+        for cloud in self._clouds:
+            resized = cloud.resize(shapes, probe, self._batch_in(dense, cloud), self._signature)
+            if resized is None:
+                return None
+            probe |= resized
+        return probe
+
+    def calibrate(self, run: Run, samples: Sequence[Sample]) -> None:
+        self._run = run
+        for sample in samples:
+            if sample.label not in self._visits:
+                self._record(sample)
+
+    def exporting(self) -> AbstractContextManager[object]:
+        batches = {visit.grid.batch for visits in self._visits.values() for visit in visits}
+        reads = {place: min(self._reads[place]) for place in self._early_reads if len(self._reads[place]) == 1}
+        of_batch = {place: value for place, value in reads.items() if {value, value + 1} & batches}
+        return sparse_trace(self._names, of_batch, max(batches, default=1))
+
+    def finish(self, model: ir.Model, signature: Signature) -> Signature:
+        self._sizing = Sizing(self._options, list(self._visits.values()))
+        return wire(model, signature, self._sizing)
+
+    def notices(self) -> list[str]:
+        return self._sizing.notices()
+
+    def report(self) -> list[str]:
+        return self._sizing.report()
+
+    def _record(self, sample: Sample) -> list[Visit]:
+        visits: list[Visit] = []
+        where = f"the {sample.label} probe" if sample.probe else sample.label.replace(EXAMPLE, f"the {EXAMPLE}")
+
+        def on_visit(visit: Visit) -> None:
+            last = visits[-1] if visits else None
+            if last and last.grid == visit.grid and np.array_equal(last.coords, visit.coords):
+                visits.append(Visit(visit.layer, visit.grid, last.coords))
+            else:
+                _check_coordinates(visit, where)
+                visits.append(visit)
+
+        def on_read(place: Place, value: int) -> None:
+            self._reads[place].add(value)
+            if not visits:
+                self._early_reads.add(place)
+
+        self._run_watched(sample.inputs, on_visit, on_read)
+        self._visits[sample.label] = visits
+        return visits
+
+    def _batch_in(self, dense: Arrays, cloud: Cloud) -> int | None:
+        """The batch size that the model works out for a probe, where a free axis of another input may set it."""
+        specs = [spec for spec in self._signature.inputs if spec.name not in cloud.axes]
+        if not any(isinstance(axis, str) for spec in specs for axis in spec.shape):
+            return None
+        batches = []
+
+        def on_visit(visit: Visit) -> None:
+            batches.append(visit.grid.batch)
+            raise _Stop
+
+        # Nothing has been convolved yet, so it does no harm that the dense probe's coordinates are not valid.
+        with suppress(Exception):
+            self._run_watched(dense, on_visit, None)
+        return batches[0] if batches else None
+
+    def _run_watched(
+        self, inputs: Arrays, on_visit: Callable[[Visit], None], on_read: Callable[[Place, int], None] | None
+    ) -> None:
+        self._on_visit, self._on_read = on_visit, on_read
+        try:
+            self._run(inputs)
+        finally:
+            self._on_visit = self._on_read = None
+
+
+def _check_before_dense(visit: Visit) -> None:
+    """The frames run before they are studied, and there `dense` would fail on them with a bare IndexError."""
+    if visit.layer == DENSE:
+        _check_coordinates(visit, "a frame")
+
+
+def _check_coordinates(visit: Visit, where: str) -> None:
+    """spconv gives garbage for either fault, without a word."""
+    coords, grid = visit.coords, visit.grid
+    outside = ((coords < 0) | (coords >= grid.extents)).any(1)
+    if outside.any():
+        raise ExportError(
+            f"in {where}, {outside.sum()} of the voxel coordinates that {visit.layer} takes are outside the grid "
+            f"{list(grid.shape)} or the batch of {grid.batch}, such as {coords[outside][0].tolist()}",
+            "drop those voxels; a row is the batch index, then the position",
+        )
+    _, first, counts = np.unique(coords @ np.array(strides_of(grid.extents)), return_index=True, return_counts=True)
+    if len(first) < len(coords):
+        raise ExportError(
+            f"in {where}, {len(coords) - len(first)} of the voxel coordinates that {visit.layer} takes repeat another, "
+            f"such as {coords[first[counts.argmax()]].tolist()}",
+            "merge the points of each voxel into one row",
+        )

@@ -1,0 +1,1 @@
+"""A verify report as text, Markdown, HTML and JUnit XML."""

@@ -1,0 +1,153 @@
+"""A report as titled tables of text, which the terminal, Markdown and HTML all show."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from enginesmith.verification.report import Runner, SampleResult, VerifyReport
+from enginesmith_shared.formats.signature import describe_shapes, describe_sizes
+from enginesmith_shared.scoring import Score
+from enginesmith_shared.system.timing import Latency
+
+VERDICTS = {"passed": "PASSED", "failed": "FAILED", "not_measured": "NOT MEASURED"}
+SHOWN_ROWS = 15
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    numbers: Sequence[int] = ()
+    """The columns to align right."""
+    note: str | None = None
+
+
+def facts(report: VerifyReport) -> list[tuple[str, str]]:
+    tolerance, built = report.tolerance, report.precision_report
+    limits = f"relative L2 <= {tolerance.rel_l2:g}, cosine >= {tolerance.cosine:g}, "
+    limits += f"max error <= {tolerance.max_rel_error:g} of the largest value"
+    if tolerance.max_error is not None:
+        limits += f" and <= {tolerance.max_error:g}"
+    precision: str = report.precision
+    if precision != "fp32":
+        precision += f", for {built.low_precision_weight_share:.0%} of the weights"
+    if built.kept_fp32:
+        precision += f"; {len(built.kept_fp32)} nodes kept in fp32"
+    if built.arithmetic_widened:
+        precision += "; arithmetic was widened to fp32 on the CPU, so a GPU will round more"
+    return [
+        ("Target", report.target),
+        ("Precision", precision),
+        ("Engine", str(report.engine or "not run")),
+        ("Reference", str(report.reference)),
+        ("Tolerance", f"{limits}; integers and bools exact"),
+    ]
+
+
+def tables(report: VerifyReport, shown_rows: int | None = SHOWN_ROWS) -> list[Table]:
+    """Those that have rows. The long ones stop at `shown_rows`."""
+    found = []
+    if report.scored:
+        found += [_accuracy(report), _benchmark(report), _range(report)]
+    found += [_gates(report), _layers(report, shown_rows), _kept_nodes(report, shown_rows)]
+    return [table for table in found if table.rows]
+
+
+def milliseconds(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.0f}" if value >= 1000 else f"{value:.2f}" if value >= 1 else f"{value:.4f}"
+
+
+def worst_rel_l2(samples: Sequence[SampleResult]) -> float | None:
+    return max((score.rel_l2 for each in samples for score in each.outputs if score.rel_l2 is not None), default=None)
+
+
+def error_figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2e}" if value else "0"
+
+
+def _result(passed: bool | None) -> str:
+    return "not measured" if passed is None else "ok" if passed else "FAIL"
+
+
+def _whose(report: VerifyReport) -> str:
+    return "Graph's accuracy" if report.graph_check else "Accuracy"
+
+
+def _accuracy(report: VerifyReport) -> Table:
+    def row(score: Score) -> list[str]:
+        cosine = "-" if score.cosine is None else f"{score.cosine:.6f}"
+        exact = " (exact)" if score.mismatches == 0 else ""
+        result = _result(score.passed) + (f": {score.problem}" if score.problem else exact)
+        return [score.name, error_figure(score.max_error), error_figure(score.rel_l2), cosine, result]
+
+    first, note = report.scored[0], None
+    if report.graph_check:
+        note = f"This is the score of the builder's graph, run by {report.graph_check.runner}. It is not the engine's."
+    return Table(
+        f"{_whose(report)} at the {first.label}: {describe_shapes(first.input_shapes)}",
+        ["Output", "Max error", "Relative L2", "Cosine", "Result"],
+        [row(score) for score in first.outputs],
+        range(1, 4),
+        note,
+    )
+
+
+def _benchmark(report: VerifyReport) -> Table:
+    def row(name: str, runner: Runner | None, latency: Latency | None) -> list[str]:
+        figures = [latency.p50, latency.p95, latency.p99] if latency else [None] * 3
+        who = f"{name} ({runner.backend})" if runner else name
+        device = runner.device if runner and latency else "not measured"
+        return [who, device, *map(milliseconds, figures), str(latency.runs) if latency else "-"]
+
+    first = report.scored[0]
+    return Table(
+        f"Benchmark at the {first.label}",
+        ["Runner", "Device", "p50 ms", "p95 ms", "p99 ms", "Runs"],
+        [row("engine", report.engine, first.latency_ms), row("host", report.reference, first.reference_latency_ms)],
+        range(2, 6),
+        report.method,
+    )
+
+
+def _range(report: VerifyReport) -> Table:
+    def row(sample: SampleResult) -> list[str]:
+        latency, gain = sample.latency_ms, sample.gain_over_padding
+        return [
+            sample.title,
+            describe_sizes(sample.sizes) or "fixed",
+            error_figure(worst_rel_l2([sample])),
+            milliseconds(latency.p50 if latency else None),
+            milliseconds(latency.p99 if latency else None),
+            f"{gain:.1f}x" if gain else "-",
+            _result(sample.passed),
+        ]
+
+    ordered = sorted(report.scored, key=lambda each: each.elements)
+    return Table(
+        f"{_whose(report)}{'' if report.graph_check else ' and latency'} across the range",
+        ["Sample", "Sizes", "Relative L2", "p50 ms", "p99 ms", "Gain over padding to max", "Result"],
+        [row(sample) for sample in ordered] if len(ordered) > 1 else [],
+        range(2, 6),
+    )
+
+
+def _gates(report: VerifyReport) -> Table:
+    return Table("Gates", ["Gate", "Result", "Detail"], [[g.name, _result(g.passed), g.detail] for g in report.gates])
+
+
+def _layers(report: VerifyReport, shown: int | None) -> Table:
+    rows = [[layer.name, layer.type, milliseconds(layer.ms), f"{layer.percent:.1f}%"] for layer in report.layers]
+    return Table("Layers, slowest first", ["Layer", "Type", "ms", "Share"], rows[:shown], (2, 3), _more(rows, shown))
+
+
+def _kept_nodes(report: VerifyReport, shown: int | None) -> Table:
+    rows = [[node.name, node.op_type, node.reason] for node in report.precision_report.kept_fp32]
+    return Table("Nodes kept in fp32", ["Node", "Type", "Reason"], rows[:shown], (), _more(rows, shown))
+
+
+def _more(rows: Sequence[object], shown: int | None) -> str | None:
+    return f"{len(rows) - shown} more are in the JSON and HTML reports." if shown and len(rows) > shown else None

@@ -1,0 +1,31 @@
+"""A report for the terminal."""
+
+from __future__ import annotations
+
+import textwrap
+
+from enginesmith import terminal
+from enginesmith.verification.render.tables import VERDICTS, Table, facts, tables
+from enginesmith.verification.report import VerifyReport
+
+
+def render_table(table: Table) -> str:
+    body = terminal.table(table.header, table.rows, right=table.numbers)
+    note = "\n" + textwrap.fill(terminal.one_line(table.note), 110) if table.note else ""
+    return f"{terminal.one_line(table.title)}\n{textwrap.indent(body + note, '  ')}"
+
+
+def render_text(report: VerifyReport) -> str:
+    heading = [report.bundle, *(f"  {name:<10} {value}" for name, value in facts(report))]
+    ending = [f"note: {notice}" for notice in report.notices]
+    if len(report.failures) > 1:
+        ending += [f"fails {failure}" for failure in report.failures]
+    if report.precision != "fp32" and not all(sample.passed or sample.error for sample in report.scored):
+        ending.append(f"hint: enginesmith explain --precision {report.precision} finds the node where it goes wrong")
+    ending.append(f"{VERDICTS[report.outcome]}: {report.summary}")
+    blocks = [_lines(heading), *map(render_table, tables(report)), _lines(ending)]
+    return "\n\n".join(blocks)
+
+
+def _lines(lines: list[str]) -> str:
+    return "\n".join(map(terminal.one_line, lines))

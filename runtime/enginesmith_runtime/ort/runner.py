@@ -1,0 +1,100 @@
+"""The `cpu` backend, on ONNX Runtime."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from enginesmith_runtime.runner import Budget, Feeds, Layer, closed_error
+from enginesmith_shared.errors import ExecutionError
+from enginesmith_shared.formats.npz import Arrays
+from enginesmith_shared.system.extras import require
+from enginesmith_shared.system.timing import Latency, cpu_name, time_on_host
+
+_FATAL_ONLY = 4
+_NODE_EVENT = "_kernel_time"
+
+
+class CpuRunner:
+    example_budget = Budget(warm_up_seconds=0.05, seconds=0.3, min_runs=5, max_runs=200)
+    probe_budget = Budget(warm_up_seconds=0, seconds=0.15, min_runs=3, max_runs=100)
+
+    def __init__(self, path: Path, threads: int | None) -> None:
+        self._ort = require("onnxruntime", "cpu")
+        self._path = path
+        self._threads = threads or 0
+        self._session = self._open()
+        self._outputs = [output.name for output in self._session.get_outputs()]
+        self._passed_through = [each.name for each in self._session.get_inputs() if each.name in self._outputs]
+        self.backend = f"ONNX Runtime {self._ort.__version__}"
+        self.device = cpu_name()
+        self.method = f"host clock around each run, threads: {threads or 'one for each core'}"
+
+    def run(self, feeds: Feeds, profile: int) -> Arrays:
+        outputs = dict(zip(self._outputs, self._call(self._session, feeds), strict=True))
+        for name in self._passed_through:  # some releases hand back the caller's own memory
+            outputs[name] = outputs[name].copy()
+        return outputs
+
+    def time(self, feeds: Feeds, profile: int, budget: Budget) -> Latency:
+        return time_on_host(lambda: self._call(self._session, feeds), **vars(budget))
+
+    def profile_layers(self, feeds: Feeds, profile: int, runs: int) -> list[Layer]:
+        """Profiling cannot be turned on later and slows every run, so it takes a session of its own."""
+        with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:
+            session = self._open(profile_prefix=f"{folder}/profile")
+            for _ in range(1 + runs):
+                self._call(session, feeds)
+            text = Path(session.end_profiling()).read_bytes()
+        try:
+            return _layers(json.loads(text, strict=False), runs)
+        except json.JSONDecodeError:  # a release that does not escape nodes' names costs the profile, not the build
+            return []
+
+    def close(self) -> None:
+        self._session = None
+
+    def _open(self, profile_prefix: str | None = None) -> Any:
+        options = self._ort.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY  # errors are raised, and would otherwise be printed as well
+        options.intra_op_num_threads = self._threads
+        # Without this, int8 products saturate on x86 processors that lack VNNI.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        if profile_prefix:
+            options.enable_profiling = True
+            options.profile_file_prefix = profile_prefix
+        try:
+            return self._ort.InferenceSession(
+                str(self._path), options, providers=["CPUExecutionProvider"], enable_fallback=False
+            )
+        except Exception as error:  # its errors have no common base
+            raise ExecutionError(
+                f"ONNX Runtime {self._ort.__version__} cannot load the model: {error}",
+                "if a newer ONNX Runtime built it, upgrade onnxruntime; otherwise change the operator named",
+            ) from error
+
+    def _call(self, session: Any, feeds: Feeds) -> Any:
+        if session is None:
+            raise closed_error()
+        try:
+            return session.run(self._outputs, feeds)
+        except Exception as error:
+            raise ExecutionError(
+                f"ONNX Runtime could not run the model: {error}",
+                "check the inputs' values, such as indices and token ids, against what the model takes",
+            ) from error
+
+
+def _layers(events: list[dict[str, Any]], runs: int) -> list[Layer]:
+    """Each node's mean over the runs after the first, which allocates memory and is left out."""
+    free_from = sorted(event["ts"] for event in events if event["name"] == "model_run")[-runs]
+    nodes = [event for event in events if event["cat"] == "Node" and event["name"].endswith(_NODE_EVENT)]
+    microseconds: defaultdict[tuple[str, str], float] = defaultdict(float)
+    for event in sorted(nodes, key=lambda event: (event["ts"], -event["dur"])):
+        if event["ts"] >= free_from:  # else it ran inside a loop or a branch, whose own time includes it
+            microseconds[event["name"].removesuffix(_NODE_EVENT), event["args"]["op_name"]] += event["dur"]
+            free_from = event["ts"] + event["dur"]
+    return [Layer(name, op_type, total / runs / 1000) for (name, op_type), total in microseconds.items()]

@@ -1,0 +1,168 @@
+"""Keeps each blob true to its name.
+
+Bytes become a blob only after the gateway has hashed them. The `blobs` table remembers which revision of the stored
+file that was, so a file that has changed since is hashed again, and dropped if it is damaged. Uploading or building it
+again then heals it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from sqlalchemy import select
+
+from enginesmith_server.blobs.local import LocalStore
+from enginesmith_server.blobs.store import Store, Stored
+from enginesmith_server.db.database import Database, Transaction
+from enginesmith_server.db.tables import blobs
+from enginesmith_server.errors import Refusal, require_at_most
+from enginesmith_server.log import log
+from enginesmith_server.settings import Settings
+from enginesmith_shared.errors import InputError
+
+
+def open_store(settings: Settings) -> Store:
+    if not settings.store_url:
+        return LocalStore(settings.home / "blobs")
+    if "://" not in settings.store_url:
+        return LocalStore(Path(settings.store_url).expanduser().absolute())
+    url = urlsplit(settings.store_url)
+    if url.scheme == "file" and url.netloc in ("", "localhost"):
+        return LocalStore(Path(url2pathname(url.path)))
+    if url.scheme == "s3" and url.netloc and "@" not in url.netloc and not url.query:
+        from enginesmith_server.blobs.s3 import S3Store
+
+        return S3Store(url.netloc, url.path.strip("/"), settings.store_public_url)
+    raise InputError(
+        "ENGINESMITH_STORE_URL is neither a folder nor a bucket",
+        "write s3://BUCKET/PREFIX or file:///path; the endpoint and credentials of S3 go in the AWS_ variables",
+    )
+
+
+class Vault:
+    def __init__(self, database: Database, store: Store, settings: Settings) -> None:
+        self.store = store
+        self._database = database
+        self._settings = settings
+
+    def size_of(self, sha256: str, *, distrust: bool = False) -> int | None:
+        """The size of a sound blob, which counts as a use of it. `distrust` hashes even a file that looks unchanged."""
+        stored = self.store.stat(sha256)
+        if not stored:
+            return None
+        with self._database.read() as sql:
+            entry = sql.execute(select(blobs).where(blobs.c.sha256 == sha256)).first()
+        if entry and entry.used_at is None:
+            return None
+        if entry and entry.revision == stored.revision and not distrust:
+            fresh = self._database.now() - entry.used_at < self._settings.retention_grace_seconds / 100
+            if fresh:
+                return stored.size
+        elif not self._is_sound(sha256, stored):
+            return None
+        return stored.size if self._enter(sha256, stored.size, stored.revision) else None
+
+    def missing(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if self.size_of(name) is None]
+
+    def check_size(self, size: int) -> None:
+        require_at_most(size, self._settings.max_upload_bytes, "the file", "MAX_UPLOAD_BYTES")
+
+    def complete_direct_upload(self, sha256: str) -> None:
+        """Turn what was sent to a presigned address into a blob. Many stores take any body there, so it is hashed."""
+        with suppress(FileNotFoundError):  # another caller has settled or replaced the upload
+            if upload := self.store.direct_upload(sha256):
+                found = _hash(self.store.read_direct_upload(sha256, upload))
+                if found == sha256:
+                    self.reserve(sha256, upload.size)
+                self.store.settle_direct_upload(sha256, upload, accept=found == sha256)
+                _require_match(sha256, found)
+                self.vouch_for(sha256)
+                return
+        if self.size_of(sha256) is None:
+            raise Refusal("not_found", f"nothing was uploaded for {sha256}", "PUT the file to the ticket's url first")
+
+    def reserve(self, sha256: str, size: int) -> None:
+        """Enter a blob before its file appears, so that retention neither removes the file nor loses sight of it."""
+        if not self._enter(sha256, size, None):
+            raise Refusal("unavailable", f"an expired copy of {sha256} is being removed", "try again")
+
+    def vouch_for(self, sha256: str) -> None:
+        if stored := self.store.stat(sha256):
+            self._enter(sha256, stored.size, stored.revision)
+
+    def _enter(self, sha256: str, size: int, revision: str | None) -> bool:
+        with self._database.write() as transaction:
+            if _being_removed(transaction, sha256):
+                return False
+            transaction.put(blobs, sha256=sha256, size=size, revision=revision, used_at=transaction.now)
+        return True
+
+    def _is_sound(self, sha256: str, stored: Stored) -> bool:
+        try:
+            if _hash(self.store.read(sha256)) == sha256:
+                return True
+        except FileNotFoundError:
+            return False
+        if self.store.stat(sha256) == stored:  # else an upload has healed it meanwhile
+            log.warning("dropped the damaged blob %s", sha256)
+            self.store.delete(sha256)
+            with self._database.write() as transaction:
+                transaction.sql.execute(blobs.delete().where(blobs.c.sha256 == sha256))
+        return False
+
+
+class Upload:
+    """A file on its way through the gateway. Every method blocks, and `close` discards what was not finished."""
+
+    def __init__(self, vault: Vault, sha256: str, declared_size: int) -> None:
+        vault.check_size(declared_size)
+        self._vault = vault
+        self._sha256 = sha256
+        self._digest = hashlib.sha256()
+        self._size = 0
+        self._stack = ExitStack()
+        self._file = self._stack.enter_context(vault.store.stage(declared_size))
+
+    def write(self, chunks: list[bytes]) -> None:
+        self._size += sum(map(len, chunks))
+        self._vault.check_size(self._size)
+        for chunk in chunks:
+            self._digest.update(chunk)
+            self._file.write(chunk)
+
+    def finish(self) -> None:
+        self._file.flush()
+        _require_match(self._sha256, self._digest.hexdigest())
+        self._vault.reserve(self._sha256, self._size)
+        self._vault.store.publish(self._file, self._sha256)
+        self._vault.vouch_for(self._sha256)
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+def _being_removed(transaction: Transaction, sha256: str) -> bool:
+    query = select(blobs.c.sha256).where(blobs.c.sha256 == sha256, blobs.c.used_at.is_(None))
+    return transaction.sql.execute(query).first() is not None
+
+
+def _hash(chunks: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _require_match(sha256: str, found: str) -> None:
+    if found != sha256:
+        raise Refusal(
+            "hash_mismatch",
+            f"the uploaded bytes have SHA-256 {found}, not {sha256}",
+            "the file changed or was cut on its way; hash it and send it again",
+        )

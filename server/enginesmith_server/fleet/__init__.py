@@ -1,0 +1,1 @@
+"""Workers: which are live, which gets a build, and what happens when one is lost."""

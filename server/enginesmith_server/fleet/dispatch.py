@@ -1,0 +1,206 @@
+"""The gateway's side of the workers' protocol: who is there, who gets which build, and who may publish."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, Row, select
+
+from enginesmith_server.blobs.service import Vault
+from enginesmith_server.db.database import Database, Transaction, as_datetime, key_of, storable
+from enginesmith_server.db.tables import builds, timing_caches, workers
+from enginesmith_server.errors import Refusal, blobs_missing
+from enginesmith_server.fleet.notifier import Doorbell
+from enginesmith_server.fleet.registry import Offer, Roster
+from enginesmith_server.fleet.scope import Circle
+from enginesmith_server.jobs import transitions
+from enginesmith_server.jobs.build_logs import append_log
+from enginesmith_server.jobs.records import change_job, waiting_jobs
+from enginesmith_server.jobs.transitions import running_builds, update_build
+from enginesmith_server.settings import Settings
+from enginesmith_shared.protocol.rest import BuildSpec, JobState
+from enginesmith_shared.protocol.workers import Announcement, Claim, Finish, Heartbeat, Lease, Terms
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    settings: Settings
+    database: Database
+    vault: Vault
+    doorbell: Doorbell
+    circle: Circle
+
+    def announce(self, announcement: Announcement) -> Terms:
+        with self.database.write() as transaction:
+            transaction.put(
+                workers,
+                name=announcement.name,
+                circle=self.circle.id,
+                announcement=announcement.model_dump_json(),
+                **self._sign_of_life(transaction),
+            )
+        with self.database.read() as sql:
+            waiting = self._next_build(sql, Roster(sql, self.circle.id), announcement.name)
+        return Terms(lease_seconds=self.settings.lease_seconds, work_waiting=waiting is not None)
+
+    def leave(self, worker: str) -> None:
+        with self.database.write() as transaction:
+            transaction.sql.execute(workers.update().where(workers.c.name == worker).values(live_until=0))
+            held = running_builds(transaction, builds.c.worker == worker)
+            for build in held:
+                transitions.requeue(transaction, build, f"worker {worker} stopped")
+        if held:
+            self.ring_idle_workers()
+
+    def claim(self, claim: Claim) -> Lease | None:
+        with self.database.write() as transaction:
+            sign_of_life = workers.update().where(workers.c.name == claim.worker, workers.c.circle == self.circle.id)
+            if not transaction.sql.execute(sign_of_life.values(self._sign_of_life(transaction))).rowcount:
+                raise Refusal("unknown_worker", f"worker {claim.worker} has not announced itself", "announce it first")
+            this_lease = (builds.c.worker == claim.worker, builds.c.lease_key == key_of(claim.token))
+            if not running_builds(transaction, *this_lease):
+                found = self._next_build(transaction.sql, Roster(transaction.sql, self.circle.id), claim.worker)
+                if not found:
+                    return None
+                self._start(transaction, *found, claim.token)
+            build = running_builds(transaction, *this_lease)[0]
+            same_builder = (timing_caches.c.target == build.target, timing_caches.c.builder == build.builder)
+            timing_cache = transaction.sql.scalar(select(timing_caches.c.sha256).where(*same_builder))
+        return Lease(
+            build_id=build.id,
+            job_id=build.job_id,
+            attempt=build.attempts,
+            lease_seconds=self.settings.lease_seconds,
+            spec=BuildSpec.model_validate_json(build.spec),
+            timing_cache=timing_cache if timing_cache and not self.vault.missing([timing_cache]) else None,
+        )
+
+    def heartbeat(self, build_id: str, beat: Heartbeat) -> None:
+        with self.database.write() as transaction:
+            build = _leased_build(transaction.sql, build_id, beat.token)
+            if build.state != JobState.RUNNING:
+                raise _lease_lost()
+            self._record(transaction, build, beat)
+
+    def finish(self, build_id: str, finish: Finish) -> None:
+        with self.database.read() as sql:
+            if _leased_build(sql, build_id, finish.token).state != JobState.RUNNING:
+                return
+        if not finish.error and not (finish.artifact and finish.report):
+            raise Refusal("invalid_request", "a finish needs an artifact and a report, or an error")
+        if finish.artifact and self.vault.size_of(finish.artifact.sha256) != finish.artifact.size:
+            raise blobs_missing([finish.artifact.sha256])
+        with self.database.write() as transaction:
+            build = _leased_build(transaction.sql, build_id, finish.token)
+            if build.state == JobState.RUNNING:
+                self._record(transaction, build, finish)
+                self._conclude(transaction, build, finish)
+        if finish.retry:
+            self.ring_idle_workers()
+
+    def ring_idle_workers(self) -> None:
+        """Ring once for each idle worker that a queued build is waiting for."""
+        with self.database.read() as sql:
+            roster = Roster(sql, self.circle.id)
+            busy = set(sql.scalars(select(builds.c.worker).where(builds.c.state == JobState.RUNNING.value)))
+            queue = self._queue(sql, {offer.terms.target for offer in roster.offers() if offer.worker not in busy})
+        rung: Counter[str] = Counter()
+        for build in queue:
+            if rung[build.target] < sum(offer.worker not in busy for offer in _takers(roster, build)):
+                rung[build.target] += 1
+                self.doorbell.ring(build.target, build.job_id)
+
+    def _queue(self, sql: Connection, targets: set[str]) -> list[Row[Any]]:
+        """The queued builds for `targets`, the most urgent first."""
+        column = builds.c
+        query = select(
+            column.id, column.job_id, column.target, column.has_samples, column.memory_floor, column.attempts
+        )
+        queued = (column.state == JobState.QUEUED.value, column.target.in_(targets), self.circle.wanted_builds())
+        return list(sql.execute(query.where(*queued).order_by(column.priority.desc(), column.created_at)))
+
+    def _next_build(self, sql: Connection, roster: Roster, worker: str) -> tuple[Row[Any], Offer] | None:
+        for build in self._queue(sql, {offer.terms.target for offer in roster.offers() if offer.worker == worker}):
+            for offer in _takers(roster, build):
+                if offer.worker == worker:
+                    return build, offer
+        return None
+
+    def _start(self, transaction: Transaction, build: Row[Any], offer: Offer, token: str) -> None:
+        attempts = build.attempts + 1
+        update_build(
+            transaction,
+            build.id,
+            state=JobState.RUNNING.value,
+            attempts=attempts,
+            worker=offer.worker,
+            circle=self.circle.id,
+            builder=offer.terms.builder,
+            toolchain=offer.toolchain,
+            lease_key=key_of(token),
+            lease_ends_at=transaction.now + self.settings.lease_seconds,
+            started_at=transaction.now,
+            attempt_log_lines=0,
+        )
+        for job in waiting_jobs(transaction.sql, build.id):
+            change_job(
+                transaction,
+                job,
+                "started",
+                f"on {offer.worker}",
+                state=JobState.RUNNING,
+                attempts=attempts,
+                worker=offer.worker,
+                started_at=job.started_at or as_datetime(transaction.now),
+            )
+
+    def _record(self, transaction: Transaction, build: Row[Any], beat: Heartbeat) -> None:
+        """Renew the lease, and take the stage and the log lines that are new."""
+        stage = storable(beat.stage[:200]) if beat.stage else build.stage
+        append_log(transaction, build.id, beat.log[max(build.attempt_log_lines - beat.log_offset, 0) :])
+        update_build(
+            transaction,
+            build.id,
+            stage=stage,
+            lease_ends_at=transaction.now + self.settings.lease_seconds,
+            attempt_log_lines=max(build.attempt_log_lines, beat.log_offset + len(beat.log)),
+        )
+        transaction.sql.execute(
+            workers.update().where(workers.c.name == build.worker).values(self._sign_of_life(transaction))
+        )
+        if stage != build.stage:
+            for job in waiting_jobs(transaction.sql, build.id):
+                change_job(transaction, job, stage=stage)
+
+    def _conclude(self, transaction: Transaction, build: Row[Any], finish: Finish) -> None:
+        if finish.timing_cache:
+            transaction.put(timing_caches, target=build.target, builder=build.builder, sha256=finish.timing_cache)
+        if finish.error and finish.retry:
+            transitions.retry_or_fail(transaction, build, finish.error, self.settings.max_attempts)
+        elif finish.error:
+            transitions.fail(transaction, build, finish.error)
+        elif finish.artifact and finish.report:
+            transitions.succeed(transaction, build, finish.artifact, finish.report)
+
+    def _sign_of_life(self, transaction: Transaction) -> dict[str, float]:
+        return {"seen_at": transaction.now, "live_until": transaction.now + self.settings.lease_seconds}
+
+
+def _takers(roster: Roster, build: Row[Any]) -> list[Offer]:
+    return roster.takers(build.target, has_samples=build.has_samples, memory_floor=build.memory_floor)
+
+
+def _leased_build(sql: Connection, build_id: str, token: str) -> Row[Any]:
+    """The build that is running under this token, or that was finished with it."""
+    build = sql.execute(
+        select(builds).where(builds.c.id == storable(build_id), builds.c.lease_key == key_of(token))
+    ).first()
+    if not build:
+        raise _lease_lost()
+    return build
+
+
+def _lease_lost() -> Refusal:
+    return Refusal("lease_lost", "the lease has run out, or the build was cancelled", "stop building it")

@@ -1,0 +1,64 @@
+"""The reader, in a process of its own, so that no model can crash, hang, slow or bloat the gateway."""
+
+from __future__ import annotations
+
+import atexit
+import subprocess
+import threading
+from contextlib import suppress
+
+from enginesmith_server.log import log
+from enginesmith_server.preflight.facts import ModelFacts, Question
+from enginesmith_shared.system.processes import python_command
+
+ANSWER_SECONDS = 30
+
+
+class ReaderProcess:
+    """Started when first needed, and again after it is lost. It ends with the gateway, whose end closes its stdin."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._turn = threading.RLock()
+
+    def warm_up(self) -> None:
+        """Have it load its libraries ahead of a question."""
+        if not self._process:
+            self.start()
+
+    def start(self) -> subprocess.Popen[bytes]:
+        with self._turn:
+            if self._process and self._process.poll() is not None:
+                self.stop()
+            if not self._process:
+                command = python_command("enginesmith_server.preflight.reader")
+                self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            return self._process
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.kill()
+            process.communicate()
+
+    def answer(self, question: Question) -> ModelFacts:
+        with self._turn:
+            process = self.start()
+            assert process.stdin and process.stdout
+            alarm = threading.Timer(ANSWER_SECONDS, process.kill)
+            alarm.daemon = True
+            alarm.start()
+            try:
+                with suppress(OSError, ValueError):  # the pipe broke, or the answer was cut off
+                    process.stdin.write(question.model_dump_json().encode() + b"\n")
+                    process.stdin.flush()
+                    return ModelFacts.model_validate_json(process.stdout.readline())
+            finally:
+                alarm.cancel()
+            log.warning("reading a model crashed or took over %d s, so its job has no estimate", ANSWER_SECONDS)
+            self.stop()
+            return ModelFacts()
+
+
+reader_process = ReaderProcess()
+atexit.register(reader_process.stop)

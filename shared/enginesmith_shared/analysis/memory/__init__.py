@@ -1,0 +1,1 @@
+"""The memory plan: weights, activations and scratch."""

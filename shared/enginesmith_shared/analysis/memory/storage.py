@@ -1,0 +1,71 @@
+"""Which tensors are weights, and how many bytes each tensor takes at a precision."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from enginesmith_shared.analysis.shapes.dims import element_count
+from enginesmith_shared.analysis.shapes.folding import is_small
+from enginesmith_shared.graph.walk import RANDOM, SHAPE_READERS, all_nodes, operands, standard_op, subgraphs
+from enginesmith_shared.targets import Backend, Precision
+
+_QUANTIZED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_SIXTEEN_BITS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+
+class Storage:
+    """For a graph whose shapes have been inferred."""
+
+    def __init__(self, graph: ir.Graph, precision: Precision, backend: Backend | None) -> None:
+        self._graph = graph
+        self._precision = precision
+        self._backend = backend
+        self._weights = {value for each in (graph, *graph.subgraphs()) for value in each.initializers.values()}
+        self._weights.update(node.outputs[0] for node in all_nodes(graph) if standard_op(node) == "Constant")
+        self.constants = set(self._weights)
+        """The weights, what a builder computes from them ahead of time, and sizes, which stay on the host."""
+        for node in all_nodes(graph):
+            if self._is_folded(node):
+                self.constants.update(node.outputs)
+
+    def float_bytes(self, value: ir.Value | None) -> int:
+        """Of an element while `value` is computed with. ONNX Runtime widens 16-bit floats on a CPU."""
+        is_narrow = self._precision in ("fp16", "bf16") or (value is not None and value.dtype in _SIXTEEN_BITS)
+        return 2 if is_narrow and self._backend != "cpu" else 4
+
+    def weight_bytes(self) -> int:
+        return sum(self.bytes_of(value) for value in self._weights if value.uses() or value.is_graph_output())
+
+    def bytes_of(self, value: ir.Value) -> int:
+        """0 for a tensor of unknown size, which the plan lists."""
+        count = element_count(value)
+        if count is None or value.dtype in (None, ir.DataType.UNDEFINED):
+            return 0
+        return (count * self._bits(value) + 7) // 8
+
+    def _bits(self, value: ir.Value) -> int:
+        assert value.dtype is not None
+        if value.dtype == ir.DataType.STRING:
+            return 64  # a pointer
+        is_boundary = value.graph is self._graph and (value.is_graph_input() or value.is_graph_output())
+        is_weight = value in self._weights
+        narrowed = value.dtype == ir.DataType.DOUBLE and self._backend in ("tensorrt", "rtx")
+        if value.dtype != ir.DataType.FLOAT and not narrowed:
+            return value.dtype.bitwidth
+        if is_boundary and not is_weight:
+            return 32
+        if self._precision == "int8":
+            return 8 if all(standard_op(node) in _QUANTIZED and index < 2 for node, index in value.uses()) else 32
+        return 16 if is_weight and self._precision != "fp32" else 8 * self.float_bytes(value)
+
+    def _is_folded(self, node: ir.Node) -> bool:
+        """A node that makes much from little, such as `Range` or `Expand`, is left to run."""
+        op_type = standard_op(node)
+        if op_type in SHAPE_READERS:
+            return True
+        read = operands(node)
+        if op_type is None or op_type in RANDOM or subgraphs(node) or not self.constants.issuperset(read):
+            return False
+        given = sum(element_count(value) or 0 for value in read)
+        made = [element_count(value) for value in node.outputs if not is_small(value)]
+        return all(count is not None and count <= given for count in made)

@@ -1,0 +1,1 @@
+"""Shape inference, in symbols or at given sizes."""

@@ -1,0 +1,184 @@
+"""What TensorRT cannot take.
+
+The sources are onnx-tensorrt's operator tables for 10.0 and 10.15, and the parser and builder of TensorRT for RTX 1.7,
+which the tests hold these tables against. A limit is certain only where every source that covers the target agrees.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import onnx
+import onnx_ir as ir
+
+from enginesmith_shared.analysis.shapes.folding import SMALL_ELEMENTS
+from enginesmith_shared.targets import Precision, Target
+
+_OUTSIDE = "do this step outside the model, or compile for cpu"
+_MASK = "keep the size fixed: multiply by the mask or use torch.where, and drop the rows outside the model"
+_SEQUENCE = "keep tensors out of lists whose length is not fixed; stack them in one tensor"
+_QUANTIZED = "export the float model, and compile it with --precision int8"
+_BITS = "use logical operators on bool tensors, or *, // and % on integers"
+_LOSS = "export the model without its loss"
+_OPTIONAL = "export with the optional value either always given or left out"
+
+NEVER = {
+    "AffineGrid": "compute the grid with a matmul of fixed base coordinates",
+    "Bernoulli": "compare torch.rand_like with the probability, or call .eval() if this is dropout",
+    "CenterCropPad": "slice and pad instead",
+    "Col2Im": "replace fold with a transposed convolution, or a reshape where the patches do not overlap",
+    "Compress": _MASK,
+    "Det": "write the determinant out for a small matrix, or compute it outside the model",
+    "MaxUnpool": "upsample with interpolate or a transposed convolution",
+    "Unique": "find the unique values outside the model and pass them in, or compile for cpu",
+    **dict.fromkeys(("BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"), _BITS),
+    **dict.fromkeys(
+        ("ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul"), _QUANTIZED
+    ),
+    **dict.fromkeys(("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"), _LOSS),
+    **dict.fromkeys(("Optional", "OptionalGetElement", "OptionalHasElement"), _OPTIONAL),
+    **dict.fromkeys((
+        "ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert",
+        "SequenceLength", "SequenceMap", "SplitToSequence",
+    ), _SEQUENCE),
+    **dict.fromkeys((
+        "ImageDecoder", "MaxRoiPool", "MelWeightMatrix", "Multinomial", "RegexFullMatch", "StringConcat",
+        "StringNormalizer", "StringSplit", "TfIdfVectorizer",
+    ), _OUTSIDE),
+}  # fmt: skip
+"""Operators that no release takes, with their remedies."""
+
+_ON_A_GPU = "compile for a GPU's own target, such as sm_89"
+NOT_IN_RTX = {
+    "DeformConv": _ON_A_GPU,
+    "NonMaxSuppression": f"return the boxes and scores and suppress outside the model, or {_ON_A_GPU}",
+    "NonZero": f"{_MASK}; or {_ON_A_GPU}",
+    "RoiAlign": _ON_A_GPU,
+}
+NOT_YET = frozenset({
+    "BitCast", "CumProd", "DFT", "DequantizePacked", "Expm1", "GeGLU", "GroupedMatMul", "Log1p", "LogCumSumExp", "Pack",
+    "SwiGLU", "Unpack",
+})  # fmt: skip
+"""In neither TensorRT 10.15 nor TensorRT for RTX. A later TensorRT may have them."""
+_SINCE_10_15 = frozenset({"RMSNormalization", "RotaryEmbedding", "TensorScatter"})
+_OWN_OPERATORS = frozenset({
+    "Affine", "Crop", "DistCollective", "GroupQueryAttention", "ImageScaler", "MatMulNBits", "MultiHeadAttention",
+    "ParametricSoftplus", "QMoE", "ScaledTanh", "SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization",
+})  # fmt: skip
+"""Not standard, but known to some release of the parser."""
+_PLUGIN_MARKS = ("trt", "plugin", "dynamic")
+"""How the names and domains of the plug-ins that come with TensorRT look, in lower case."""
+NO_UINT8 = frozenset({
+    "Add", "Div", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "MaxPool", "Min", "Mod", "Mul", "Sub",
+    "Transpose",
+})  # fmt: skip
+
+TYPES = frozenset(
+    ir.DataType[name] for name in ("COMPLEX64", "COMPLEX128", "INT16", "STRING", "UINT16", "UINT32", "UINT64")
+)
+MOST_TOP_K = 3840
+OLDEST_OPSET, NEWEST_OPSET = 9, 24
+
+
+@dataclass(frozen=True)
+class Limit:
+    problem: str
+    remedy: str
+    certain: bool = True
+
+
+def operator_limits(node: ir.Node, target: Target) -> Iterator[Limit]:
+    """TensorRT's parser goes by the op type alone, whatever the domain."""
+    op_type = node.op_type
+    rtx = target.backend == "rtx"
+    if op_type in NEVER:
+        yield Limit(f"TensorRT has no {op_type}", NEVER[op_type])
+    elif op_type in NOT_IN_RTX and rtx:
+        yield Limit(f"TensorRT for RTX has no {op_type}", NOT_IN_RTX[op_type])
+    elif op_type in NOT_YET:
+        remedy = f"write it with other operators, or {_OUTSIDE}"
+        yield Limit(f"TensorRT has no {op_type}", remedy, certain=rtx or _is_before(target, (10, 16)))
+    elif op_type in _SINCE_10_15 and _is_before(target, (10, 15)):
+        yield Limit(f"{op_type} needs TensorRT 10.15", "export at opset 20, which spells it out in older operators")
+    elif onnx.defs.has(op_type) or op_type in _OWN_OPERATORS:
+        yield from _argument_limits(node, rtx)
+    else:
+        spelled = f"{node.domain} {op_type}".lower()
+        may_exist = any(mark in spelled for mark in _PLUGIN_MARKS) or "plugin_version" in node.attributes
+        yield Limit(
+            f"TensorRT has no {op_type}" + (", unless it is one of its own plug-ins" if may_exist else ""),
+            "write it with standard operators, or give it a body as an ONNX function",
+            certain=not may_exist,
+        )
+
+
+def opset_limit(opset: int, target: Target) -> Limit | None:
+    """Never certain: outside the documented opsets the parser goes on, and takes the operators that it knows."""
+    newest = 20 if _is_before(target, (10, 4)) else NEWEST_OPSET
+    if OLDEST_OPSET <= opset <= newest:
+        return None
+    return Limit(
+        f"the model has opset {opset}, and TensorRT is documented for {OLDEST_OPSET} to {newest}",
+        "export at opset 20, or convert it with onnx.version_converter",
+        certain=False,
+    )
+
+
+def precision_limits(model: ir.Model, target: Target, precision: Precision) -> Iterator[Limit]:
+    """Never certain, since the tensors in question may have another type than the precision's."""
+    before_ampere = target.sm is not None and target.sm < 80
+    if precision == "bf16" and before_ampere:
+        yield Limit(f"sm_{target.sm} has no bf16", "use --precision fp16", certain=False)
+    if precision != "fp32" or target.backend != "rtx":
+        return
+    op_types = {node.op_type for node in model.graph.all_nodes()}
+    if before_ampere and op_types & {"Gemm", "MatMul"}:
+        problem = f"TensorRT for RTX has no float32 matrix product on sm_{target.sm}"
+        yield Limit(problem, f"use --precision fp16, or compile for sm_{target.sm}", certain=False)
+    if "Attention" in op_types:
+        problem = "TensorRT for RTX has no float32 kernel for the Attention operator"
+        yield Limit(problem, "use --precision fp16, or export at opset 20", certain=False)
+
+
+def _is_before(target: Target, release: tuple[int, int]) -> bool:
+    """Only where the target names its release in full."""
+    return "." in (target.tensorrt or "") and tuple(map(int, str(target.tensorrt).split("."))) < release
+
+
+def _argument_limits(node: ir.Node, rtx: bool) -> Iterator[Limit]:
+    op_type = node.op_type
+    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    reduction = attributes.get("reduction") or "none"
+    if rtx and reduction != "none" and op_type in ("ScatterElements", "ScatterND"):
+        yield Limit(
+            f"TensorRT for RTX has no {op_type} with reduction={reduction}",
+            f"make the indices unique, or sum with a matmul by a one-hot matrix; or {_ON_A_GPU}",
+        )
+    if op_type in ("AveragePool", "LpPool", "MaxPool") and any(step != 1 for step in attributes.get("dilations") or ()):
+        yield Limit("TensorRT does not pool with a dilation", "pool strided slices of the input, with dilation 1")
+    if op_type in ("LayerNormalization", "MaxPool") and any(_is_read(value) for value in node.outputs[1:]):
+        yield Limit(f"TensorRT gives only the first output of {op_type}", "compute the others with separate operators")
+    if op_type == "BatchNormalization" and attributes.get("training_mode"):
+        yield Limit("TensorRT has no batch normalisation in training mode", "call .eval() before exporting")
+    if op_type == "Resize" and attributes.get("antialias"):
+        yield Limit("TensorRT does not resize with antialiasing", "pass antialias=False, or resize outside the model")
+    if op_type == "TopK" and (k := _top_k(node)) > MOST_TOP_K:
+        yield Limit(
+            f"TensorRT takes the top {MOST_TOP_K} at most, and k is {k}",
+            "lower k, or sort outside the model; a full sort is a TopK over the whole axis",
+            certain=rtx,
+        )
+
+
+def _is_read(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def _top_k(node: ir.Node) -> int:
+    """0 where k is not a constant."""
+    k = node.inputs[1] if len(node.inputs) > 1 else None
+    tensor = ir.convenience.get_const_tensor(k) if k else None
+    if tensor is None or not 0 < tensor.size <= SMALL_ELEMENTS:
+        return int(node.attributes.get_int("k") or 0)
+    return int(tensor.numpy().max())

@@ -1,0 +1,77 @@
+"""Captures: what running an engine on the samples gave, and how fast."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from enginesmith_shared.formats.records import Record, parse_record
+from enginesmith_shared.system.timing import Latency
+
+# NumPy loads late here: the API's records include these, and a cached compile needs no arrays.
+if TYPE_CHECKING:
+    from enginesmith_shared.formats.npz import Arrays
+
+REPORT = "report.json"
+OUTPUTS = "outputs.npz"
+
+
+class SampleRun(Record):
+    label: str
+    also: tuple[str, ...] = ()
+    inputs_sha256: str
+    """`digest_arrays` of the inputs, which pairs this run with the reference's."""
+    input_shapes: dict[str, tuple[int, ...]]
+    latency_ms: Latency | None = None
+    error: str | None = None
+    """Why the run gave no outputs."""
+
+
+class LayerTime(Record):
+    name: str
+    type: str
+    ms: float
+    """Mean time in one run of the example."""
+    percent: float
+
+
+class CaptureReport(Record):
+    backend: str
+    """What ran it, such as `ONNX Runtime 1.32.0`."""
+    device: str
+    method: str | None = None
+    """How latency was measured; None if it was not."""
+    samples: tuple[SampleRun, ...]
+    layers: tuple[LayerTime, ...] = ()
+    """Slowest first."""
+
+
+@dataclass(frozen=True)
+class Captures:
+    report: CaptureReport
+    outputs: tuple[Arrays, ...]
+    """One entry for each of `report.samples`; empty where that run failed."""
+
+
+def write_captures(folder: Path, captures: Captures) -> None:
+    from enginesmith_shared.formats.npz import grouped, write_npz
+
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / REPORT).write_text(captures.report.model_dump_json(indent=2), encoding="utf-8")
+    arrays: Arrays = {}
+    for number, outputs in enumerate(captures.outputs):
+        arrays |= grouped(f"{number}/", outputs)
+    write_npz(folder / OUTPUTS, arrays)
+
+
+def read_capture_report(folder: Path) -> CaptureReport:
+    return parse_record(CaptureReport, (folder / REPORT).read_bytes(), "the bundle's captures", "compile again")
+
+
+def read_captures(folder: Path) -> Captures:
+    from enginesmith_shared.formats.npz import group, read_npz
+
+    report = read_capture_report(folder)
+    arrays = read_npz(folder / OUTPUTS, "captures")
+    return Captures(report, tuple(group(arrays, f"{number}/") for number in range(len(report.samples))))

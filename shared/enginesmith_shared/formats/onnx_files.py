@@ -1,0 +1,120 @@
+"""Loading and saving ONNX models together with their external weight files."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from enginesmith_shared.errors import InputError
+from enginesmith_shared.formats.onnx_outline import read_outline
+from enginesmith_shared.system.files import StrPath, existing_file, inside, sha256_file
+
+EMBEDDED_WEIGHTS_LIMIT = 1_800_000_000
+"""Above this many bytes, weights go to a file of their own: protobuf stops at 2 GiB."""
+_REMEDY = "copy it again, or export it again"
+
+
+@dataclass(frozen=True)
+class OnnxFile:
+    path: Path
+    model: ir.Model
+    external: dict[str, Path]
+    """External weight files, by the location that the model gives them."""
+
+    def model_id(self) -> str:
+        """The identity of a model that has no stamp."""
+        return files_id(sha256_file(self.path), {name: sha256_file(file) for name, file in self.external.items()})
+
+
+def files_id(onnx_sha256: str, external: Mapping[str, str]) -> str:
+    return hashlib.sha256(json.dumps([onnx_sha256, sorted(external.items())]).encode()).hexdigest()
+
+
+def load_onnx(path: StrPath, *, weights: bool = True) -> OnnxFile:
+    """Load a model, checking that its external files are whole and inside its folder; those are mapped on use.
+
+    With `weights=False` large initializers have a type and a shape but must not be read, and the model must not
+    be saved. Memory then does not grow with the weights.
+    """
+    file = existing_file(path, "ONNX file")
+    try:
+        proto = onnx.load(file, format="protobuf", load_external_data=False) if weights else read_outline(file)
+        if not proto.HasField("graph") or not proto.opset_import or not proto.graph.output:
+            raise DecodeError("it has no graph, opset or outputs")
+        model = ir.serde.deserialize_model(proto)
+    except (DecodeError, ir.serde.SerdeError, ValueError) as error:
+        raise InputError(f"{file} is cut off or is not an ONNX model ({error})", _REMEDY) from error
+    external = {}
+    for tensor in _tensors(model):
+        if isinstance(tensor, ir.ExternalTensor) and (weights or str(tensor.location) != file.name):
+            tensor.base_dir = file.absolute().parent
+            external[str(tensor.location)] = _external_file(file, tensor)
+    return OnnxFile(file, model, external)
+
+
+def save_onnx(model: ir.Model, path: Path, *, external: bool | None = None) -> None:
+    """Write straight to `path`; callers stage it. Large models, or all with `external`, also get `<path>.data`."""
+    tensors = list(_tensors(model))
+    if external is None:
+        external = sum(tensor.nbytes for tensor in tensors if tensor.dtype != ir.DataType.STRING) > (
+            EMBEDDED_WEIGHTS_LIMIT
+        )
+    if external:
+        data = f"{path.name}.data"
+        ir.save(model, path, "protobuf", external_data=data, size_threshold_bytes=4096, convert_attributes=True)
+        return
+    if any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors):
+        _embed(model)
+    ir.save(model, path, "protobuf")
+
+
+def _owners(model: ir.Model) -> list[ir.Graph | ir.Function]:
+    return [model.graph, *model.functions.values()]
+
+
+def _nodes(model: ir.Model) -> Iterator[ir.Node]:
+    for owner in _owners(model):
+        yield from ir.traversal.RecursiveGraphIterator(owner)
+
+
+def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    graphs = [
+        model.graph,
+        *(graph for owner in _owners(model) for graph in owner.subgraphs()),
+    ]
+    for graph in graphs:
+        yield from (value.const_value for value in graph.initializers.values() if value.const_value is not None)
+    for node in _nodes(model):
+        for attribute in node.attributes.values():
+            if attribute.type == ir.AttributeType.TENSOR and attribute.value is not None:
+                yield attribute.value
+            elif attribute.type == ir.AttributeType.TENSORS and attribute.value is not None:
+                yield from attribute.value
+
+
+def _embed(model: ir.Model) -> None:
+    ir.external_data.load_to_model(model)
+    for node in _nodes(model):
+        for name, attribute in list(node.attributes.items()):
+            if isinstance(attribute.value, ir.ExternalTensor):
+                (tensor,) = ir.external_data.convert_tensors_from_external([attribute.value])
+                node.attributes[name] = ir.AttrTensor(name, tensor)
+
+
+def _external_file(model: Path, tensor: ir.ExternalTensor) -> Path:
+    file = inside(model.absolute().parent, str(tensor.location), str(model))
+    if not file.is_file():
+        raise InputError(f"{model} keeps weights in {file}, which does not exist", "copy it along with the ONNX file")
+    status = file.stat()
+    if status.st_size < (tensor.offset or 0) + tensor.nbytes:
+        raise InputError(f"the weight file {file} is cut off: it ends before {tensor.name}", _REMEDY)
+    if status.st_nlink > 1:
+        raise InputError(f"the weight file {file} is a hard link, which ONNX refuses to read", "replace it with a copy")
+    return file

@@ -1,0 +1,101 @@
+"""Sample inputs: the example, further frames, and the probes that cover the range."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from enginesmith_shared.errors import InputError
+from enginesmith_shared.formats.npz import RESERVED, Array, Arrays, group, grouped, read_index, read_npz, write_npz
+from enginesmith_shared.formats.records import Record
+from enginesmith_shared.formats.signature import InputSpec, Signature
+from enginesmith_shared.system.files import StrPath
+
+EXAMPLE = "example"
+
+
+@dataclass(frozen=True)
+class Sample:
+    label: str
+    """`example`, `frame 1`, ..., `min`, `opt`, `max`, `odd`, or another probe's name. Unique within a file."""
+    inputs: Arrays
+    also: tuple[str, ...] = ()
+    """Further points of the range that this sample stands for, as `opt` does for an example of the tuned size."""
+    probe: bool = False
+    """Whether prepare derived it, rather than the user supplying it."""
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: array.shape for name, array in self.inputs.items()}
+
+
+class SampleEntry(Record):
+    label: str
+    also: tuple[str, ...] = ()
+    probe: bool = False
+
+
+class _Index(Record):
+    format_version: int = 1
+    samples: tuple[SampleEntry, ...] = (SampleEntry(label=EXAMPLE),)
+
+
+def sample_prefix(number: int) -> str:
+    """The example's arrays have plain names, so that a hand-made npz is a valid file with one sample."""
+    return f"{RESERVED}{number}/" if number else ""
+
+
+def write_samples(path: Path, samples: Sequence[Sample]) -> None:
+    arrays: Arrays = {}
+    for number, sample in enumerate(samples):
+        arrays |= grouped(sample_prefix(number), sample.inputs)
+    entries = tuple(SampleEntry(label=each.label, also=each.also, probe=each.probe) for each in samples)
+    write_npz(path, arrays, _Index(samples=entries))
+
+
+def read_samples(path: StrPath, names: Sequence[str]) -> list[Sample]:
+    """The samples of an npz, the example first, each keyed and ordered by `names`, the model's inputs."""
+    arrays = read_npz(path, "npz")
+    index = read_index(arrays, _Index, f"the npz {path}") or _Index()
+    return [
+        Sample(entry.label, _by_name(group(arrays, sample_prefix(number)), names, path), entry.also, entry.probe)
+        for number, entry in enumerate(index.samples)
+    ]
+
+
+def fit_samples(samples: Sequence[Sample], signature: Signature) -> list[Sample]:
+    """The samples in the types that the model takes; raises `InputError` for one that does not fit."""
+    fitted = []
+    for sample in samples:
+        try:
+            signature.check_shapes(sample.shapes)
+            inputs = {spec.name: _as_type(sample.inputs[spec.name], spec) for spec in signature.inputs}
+        except InputError as error:
+            raise InputError(
+                f"the npz does not fit the model: in its {sample.label}, {error.message}", error.hint
+            ) from error
+        fitted.append(replace(sample, inputs=inputs))
+    return fitted
+
+
+def _by_name(arrays: Arrays, names: Sequence[str], path: StrPath) -> Arrays:
+    for keys in (names, [f"arr_{index}" for index in range(len(names))]):
+        if set(keys) == set(arrays):
+            return {name: arrays[key] for name, key in zip(names, keys, strict=True)}
+    raise InputError(
+        f"the npz {path} does not fit the model: it holds {', '.join(arrays) or 'nothing'}, "
+        f"and the model takes {', '.join(names) or 'nothing'}",
+        "save one array for each input, keyed by its name or in input order",
+    )
+
+
+def _as_type(array: Array, spec: InputSpec) -> Array:
+    if array.dtype.name not in (spec.dtype, spec.cast_from):
+        raise InputError(
+            f"input {spec.name} is {array.dtype.name}, and the model takes {spec.dtype}",
+            f"convert it with .astype('{spec.dtype}') before saving",
+        )
+    return array.astype(np.dtype(spec.dtype), copy=False)

@@ -1,0 +1,1 @@
+"""The graph kit: walking, writing, editing and typing ONNX graphs."""

@@ -1,0 +1,230 @@
+"""The bodies of the public REST API, under `/v1`.
+
+HEAD /blobs/{sha256}            200 if stored, else 404
+PUT  /blobs/{sha256}            stream the bytes
+POST /blobs/{sha256}/upload     UploadRequest -> UploadTicket: where to PUT, which for S3 is a presigned address
+POST /blobs/{sha256}/complete   after a presigned PUT: the gateway checks the hash and only then stores the blob
+POST /blobs/{sha256}/check      a download did not match its name: hash the stored blob, and drop it if damaged
+POST /jobs                      JobRequest -> Job; a repeated `Idempotency-Key` header returns the same job
+GET  /jobs                      ?state= &target= &q= &limit= &cursor= -> JobPage, newest first
+GET  /jobs/{id}                 -> Job, with an ETag; with `If-None-Match` and ?wait=SECONDS, a long poll
+GET  /jobs/{id}/logs            ?after= &wait= -> LogPage
+GET  /jobs/{id}/artifact        the bundle, with Range support; a redirect for S3
+GET  /jobs/{id}/artifact-link   -> ArtifactLink, for a browser, whose links cannot carry a token
+GET  /jobs/{id}/report          -> JobReport
+POST /jobs/{id}/cancel          -> Job
+POST /jobs/{id}/retry           -> a new Job
+GET  /workers, /targets         -> list[WorkerInfo], list[TargetInfo]
+GET  /overview                  -> Overview
+"""
+
+from __future__ import annotations
+
+from datetime import datetime
+from enum import Enum
+from typing import Annotated
+
+from pydantic import ConfigDict, Field, field_validator
+
+from enginesmith_shared.formats.captures import CaptureReport
+from enginesmith_shared.formats.manifest import Manifest
+from enginesmith_shared.formats.records import Record
+from enginesmith_shared.formats.signature import InputRange
+from enginesmith_shared.targets import Precision
+
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+ByteCount = Annotated[int, Field(ge=0, lt=2**62)]
+Label = Annotated[str, Field(min_length=1, max_length=300, pattern=r"^[^\x00-\x1f]*$")]
+MAX_WAIT_SECONDS = 60
+"""The longest that a long poll is held, whatever it asks for."""
+
+
+class RequestBody(Record):
+    model_config = ConfigDict(defer_build=False)  # FastAPI warns about a body whose validator is built late
+
+
+class JobState(str, Enum):
+    QUEUED = "queued"
+    """Waiting for a worker, for the first time or after one was lost."""
+    RUNNING = "running"
+    """A worker holds a lease on its build."""
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def finished(self) -> bool:
+        return self not in (JobState.QUEUED, JobState.RUNNING)
+
+
+class Problem(Record):
+    """An RFC 9457 error, with the stable `code` and the remedy as extensions."""
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str
+    code: str
+    hint: str | None = None
+    missing: tuple[Sha256, ...] | None = None
+    """With `blobs_missing` and `not_cached`: what to upload before asking again."""
+
+
+class UploadRequest(RequestBody):
+    size: ByteCount
+
+
+class UploadTicket(Record):
+    url: str | None
+    """None: PUT to the gateway. Else PUT here with `headers` and no token, then call `complete`."""
+    headers: dict[str, str] = Field(default_factory=dict)
+
+
+class BuildOptions(Record):
+    target: str
+    precision: Precision = "fp32"
+    keep_fp32: tuple[str, ...] = ()
+    benchmark: bool = True
+    profile_layers: bool = True
+    keep_onnx: bool = False
+
+
+class BuildSpec(BuildOptions):
+    """Everything that decides what is built."""
+
+    onnx: Sha256
+    external_data: dict[str, Sha256] = Field(default_factory=dict)
+    """External weight files, by the location that the ONNX gives them."""
+    npz: Sha256 | None = None
+
+
+class JobRequest(BuildSpec, RequestBody):
+    model_config = ConfigDict(extra="forbid")  # an option that was ignored would build the wrong engine
+
+    name: str | None = Field(default=None, max_length=1000)
+    priority: int = Field(default=5, ge=0, le=9)
+    """9 goes first."""
+    cache: bool = True
+    cached_only: bool = False
+    """Refuse with `not_cached` rather than start a build. A finished or running identical build is still taken."""
+    wait_for_worker: bool = False
+    """Queue the job even if no live worker takes its target."""
+    ignore_memory: bool = False
+    """Queue the job even if its memory estimate exceeds every worker's memory."""
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _any_case(cls, precision: object) -> object:
+        return precision.strip().lower() if isinstance(precision, str) else precision
+
+
+class JobError(Record):
+    code: str
+    message: str
+    hint: str | None = None
+
+
+class Artifact(Record):
+    sha256: Sha256
+    size: ByteCount
+
+
+class ArtifactLink(Record):
+    url: str
+    """Downloads one bundle, with no token. Relative to the gateway's address."""
+    expires_at: datetime
+
+
+class JobEvent(Record):
+    at: datetime
+    kind: str
+    """`queued`, `started`, `requeued`, or the state that ended the job."""
+    detail: str | None = None
+
+
+class Job(Record):
+    id: str
+    name: str
+    state: JobState
+    cached: bool
+    """Whether it took the result of another job's build."""
+    attempts: int
+    worker: str | None
+    error: JobError | None
+    target: str
+    precision: Precision
+    priority: int
+    stage: str | None = None
+    """What a running build is doing."""
+    inputs: tuple[InputRange, ...] = ()
+    notices: tuple[str, ...] = ()
+    artifact: Artifact | None = None
+    created_at: datetime
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    events: tuple[JobEvent, ...] = ()
+
+
+class JobPage(Record):
+    jobs: tuple[Job, ...]
+    next_cursor: str | None
+
+
+class LogPage(Record):
+    lines: tuple[str, ...]
+    next: int
+    """Pass as `after` to get what follows."""
+    finished: bool
+    """Whether the log is complete, with nothing after `next`."""
+
+
+class JobReport(Record):
+    manifest: Manifest
+    captures: CaptureReport | None = None
+
+
+class WorkerTarget(Record):
+    target: Label
+    """A canonical name that jobs may ask for; `sm_87`, `sm_87-trt10` and `sm_87-trt10.3` are announced apart."""
+    builder: Label
+    """The builder and its exact version and platform, which is part of the cache key."""
+    device: str
+    memory_bytes: ByteCount | None = None
+    """Of the device that will run the engine; None where the worker builds without it."""
+
+
+class WorkerInfo(Record):
+    name: str
+    version: str
+    targets: tuple[WorkerTarget, ...]
+    last_heartbeat: datetime
+    live: bool
+    draining: bool = False
+    job: str | None = None
+
+
+class TargetInfo(Record):
+    target: str
+    workers: int
+    """Live ones."""
+    devices: tuple[str, ...]
+    builders: tuple[str, ...]
+    queued: int
+    running: int
+    longest_wait_seconds: float | None = None
+
+
+class Overview(Record):
+    targets: tuple[TargetInfo, ...]
+    window_hours: int
+    """The counts below cover jobs of this many last hours."""
+    submitted: int
+    succeeded: int
+    failed: int
+    cancelled: int
+    cache_hits: int
+
+
+class Health(Record):
+    status: str = "ok"
+    version: str

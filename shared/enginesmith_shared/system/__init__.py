@@ -1,0 +1,1 @@
+"""Files, byte sizes, environment variables, optional imports, logs, timers and child processes."""

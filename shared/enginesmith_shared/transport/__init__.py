@@ -1,1 +1,0 @@
-"""HTTP to the gateway, as both the client and the worker speak it."""

@@ -1,0 +1,184 @@
+"""A worker: it announces its targets, claims builds under a lease, and drains when asked to stop."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+
+from enginesmith_shared import __version__
+from enginesmith_shared.errors import EnginesmithError, InputError, ServiceError
+from enginesmith_shared.protocol.connection import Connection
+from enginesmith_shared.protocol.rest import WorkerTarget
+from enginesmith_shared.protocol.workers import PREFIX, Announcement, Claim, Lease, Terms
+from enginesmith_worker.agent import celery_app
+from enginesmith_worker.agent.attempt import Attempts
+from enginesmith_worker.agent.blob_cache import BlobCache
+from enginesmith_worker.agent.gpu_lock import gpu_turn
+from enginesmith_worker.agent.lease import HeldLease
+from enginesmith_worker.agent.workspace import Workspace
+from enginesmith_worker.isolation.messages import Order
+from enginesmith_worker.isolation.supervisor import Supervisor
+from enginesmith_worker.settings import WorkerSettings
+
+log = logging.getLogger("enginesmith.worker")
+
+_PATIENCE_SECONDS = 600.0
+"""How long a finished build is kept while the gateway is away."""
+_LONGEST_PAUSE_SECONDS = 2.0
+
+
+class Worker:
+    """`run` blocks until `drain` or `abort`, which any thread or a signal handler may call."""
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        self._settings = settings
+        self._connection = Connection(settings.server, settings.token, patience=_PATIENCE_SECONDS)
+        root = settings.home / "worker"
+        self._workspace = Workspace(root)
+        self._supervisor = Supervisor(settings)
+        blobs = BlobCache(root / "blobs", settings.cache_bytes, self._connection)
+        self._attempts = Attempts(self._connection, self._workspace, blobs, self._supervisor)
+        self.name = settings.name or self._workspace.name
+        self._targets: tuple[WorkerTarget, ...] = ()
+        self._pause = _LONGEST_PAUSE_SECONDS
+        self._held: HeldLease | None = None
+        self._busy = threading.Lock()
+        self._look = threading.Event()
+        self._draining = threading.Event()
+        self._aborted = threading.Event()
+        self._gone = threading.Event()
+
+    def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
+        with closing(self._connection), closing(self._workspace), closing(self._supervisor):
+            self._targets = self._detect_targets()
+            if not self._join():
+                return
+            names = [each.target for each in self._targets]
+            log.info("worker %s is ready for %s", self.name, ", ".join(names), extra={"worker": self.name})
+            on_ready()
+            bell = (self._settings.broker_url, self.name, names, self._work, self._draining)
+            threading.Thread(target=celery_app.consume, args=bell, name="celery", daemon=True).start()
+            announcer = threading.Thread(target=self._keep_announcing, name="announcer", daemon=True)
+            announcer.start()
+            while not self._draining.is_set():
+                if self._look.wait(self._pause):
+                    self._look.clear()
+                    self._work()
+            with self._busy:
+                self._gone.set()
+                announcer.join(_LONGEST_PAUSE_SECONDS)
+                self._leave()
+
+    def drain(self) -> None:
+        """Finish the build in hand and take no other."""
+        self._draining.set()
+        self._look.set()
+
+    def abort(self) -> None:
+        """Kill the build in hand, whose job goes back to the queue."""
+        self._aborted.set()
+        self.drain()
+        if held := self._held:
+            held.stop.set()
+
+    def _detect_targets(self) -> tuple[WorkerTarget, ...]:
+        found = self._supervisor.run(Order(gpu=self._settings.gpu), self._draining)
+        if self._draining.is_set():
+            return ()
+        if found.error:
+            hint = "check ENGINESMITH_PLUGINS, and run enginesmith doctor" if found.retry else found.error.hint
+            raise InputError(f"the worker cannot start: {found.error.message}", hint)
+        self._attempts.gpu = found.gpu
+        detected = {each.target: each for each in found.targets or ()}
+        wanted = self._settings.targets or tuple(detected)
+        if not detected:
+            raise InputError("this machine has no builder", "install enginesmith[cpu], [rtx] or [tensorrt]")
+        if missing := [name for name in wanted if name not in detected]:
+            raise InputError(
+                f"this machine cannot build for {', '.join(missing)}; it builds for {', '.join(detected)}",
+                "enginesmith doctor shows which GPUs and TensorRT libraries were found",
+            )
+        # A worker for sm_87 also takes the jobs that ask for sm_87 with its TensorRT release.
+        return tuple(each for name, each in detected.items() if name in wanted or name.split("-trt")[0] in wanted)
+
+    def _join(self) -> bool:
+        """Wait for the gateway, which may start later than its workers. A refusal is final."""
+        while not self._draining.is_set():
+            try:
+                if self.name == self._workspace.name:
+                    self._leave()  # hands back at once what a killed forerunner in this workspace held
+                self._announce(self._draining)
+                return True
+            except ServiceError as error:
+                if error.code != ServiceError.code:
+                    raise
+                log.warning("waiting for the gateway: %s", error.message)
+        return False
+
+    def _announcement(self) -> Announcement:
+        draining = self._draining.is_set()
+        return Announcement(name=self.name, version=__version__, targets=self._targets, draining=draining)
+
+    def _announce(self, stop: threading.Event) -> None:
+        answer = self._connection.retry(
+            lambda: self._connection.send("POST", f"{PREFIX}/workers/announce", self._announcement(), seconds=5), stop
+        )
+        terms = self._connection.parse(Terms, answer)
+        self._pause = self._connection.longest_pause = min(terms.lease_seconds / 5, _LONGEST_PAUSE_SECONDS)
+        if terms.work_waiting and not self._busy.locked():
+            self._look.set()  # so a lost bell, or a lost Redis, costs only a pause
+
+    def _keep_announcing(self) -> None:
+        while not self._gone.wait(self._pause):
+            try:
+                self._announce(self._gone)
+            except EnginesmithError as error:
+                log.warning("the gateway did not hear this worker: %s", error.message)
+
+    def _leave(self) -> None:
+        with suppress(ServiceError):  # the lease then runs out by itself
+            self._connection.retry(
+                lambda: self._connection.send("POST", f"{PREFIX}/workers/leave", self._announcement(), seconds=5),
+                self._draining,
+            )
+
+    def _work(self) -> None:
+        """Build until the gateway has nothing more for this worker."""
+        with self._busy:
+            try:
+                while not self._draining.is_set() and self._build_next():
+                    pass
+            except EnginesmithError as error:
+                log.warning("%s", error.message)
+            except Exception:
+                log.exception("the worker met an error of its own, and carries on")
+
+    def _build_next(self) -> bool:
+        with ExitStack() as turn:
+            if self._attempts.gpu is not None and any(each.target != "cpu" for each in self._targets):
+                turn.enter_context(gpu_turn(self._settings.lock_folder, self._attempts.gpu, self._draining))
+            held = None if self._draining.is_set() else self._claim()
+            if held is None:
+                return False
+            if held.lease.spec.target == "cpu":
+                turn.close()
+            self._held = held
+            if self._aborted.is_set():
+                return False
+            with held:
+                perhaps_our_fault = self._attempts.run(held)
+        if perhaps_our_fault:
+            self._draining.wait(self._pause)  # so that a healthy worker gets the next attempt
+        return True
+
+    def _claim(self) -> HeldLease | None:
+        claim = Claim(worker=self.name, token=secrets.token_urlsafe(24))
+        answer = self._connection.retry(
+            lambda: self._connection.send("POST", f"{PREFIX}/claims", claim), self._draining
+        )
+        if answer.status_code == 204:
+            return None
+        return HeldLease(self._connection, self._connection.parse(Lease, answer), claim.token)

@@ -1,0 +1,133 @@
+"""One build, from an ONNX file and its samples to a bundle. It runs in a child process of the worker."""
+
+from __future__ import annotations
+
+import platform
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import onnx
+
+from enginesmith_shared import __version__, analysis
+from enginesmith_shared.formats.bundle import write_bundle
+from enginesmith_shared.formats.captures import Captures, write_captures
+from enginesmith_shared.formats.manifest import BUILD_LOG, BUILT_ONNX, CAPTURES, GRAPH_CHECK, BuiltBy, Manifest
+from enginesmith_shared.formats.onnx_files import save_onnx
+from enginesmith_shared.protocol.rest import JobReport
+from enginesmith_shared.system.extras import require
+from enginesmith_shared.targets import parse_target
+from enginesmith_worker.build_log import log, logging_to
+from enginesmith_worker.build_request import BuildRequest
+from enginesmith_worker.builders import BuildTask, builder_for
+from enginesmith_worker.jobs.build.graph import make_graph
+from enginesmith_worker.jobs.build.measurement import (
+    check_graph,
+    hidden_rounding_notices,
+    measure_engine,
+    samples_to_check,
+    why_not_measured,
+)
+from enginesmith_worker.precision.report import require_buildable
+
+_PACKAGES = {"cpu": "onnxruntime", "tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
+
+
+def build_bundle(request: BuildRequest, on_stage: Callable[[str], None]) -> JobReport:
+    """Write `request.output`. Raises `EnginesmithError` for a fault of the model, which a retry would not mend."""
+    request.output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(
+        prefix=".enginesmith-", dir=request.output.parent, ignore_cleanup_errors=True
+    ) as name:
+        scratch = Path(name).absolute()
+        members = scratch / "bundle"
+        members.mkdir()
+        with logging_to(members / BUILD_LOG):
+            report = _build(request, scratch, members, on_stage)
+        on_stage("packing")
+        return report.model_copy(update={"manifest": write_bundle(request.output, members, report.manifest)})
+
+
+def _build(request: BuildRequest, scratch: Path, members: Path, on_stage: Callable[[str], None]) -> JobReport:
+    started = time.monotonic()
+    options, target = request.options, parse_target(request.options.target)
+    require_buildable(target, options.precision)
+    builder = builder_for(target.backend)
+    built_by = builder.describe(target, request.gpu)
+    log.info(
+        "building for %s in %s, with %s %s", target, options.precision, _PACKAGES[target.backend], built_by.version
+    )
+
+    graph = make_graph(request, target, scratch, on_stage)
+    saved = (members if options.keep_onnx else scratch) / BUILT_ONNX
+    # TensorRT maps external weights, which saves it and us a copy. The other two uses need one whole file.
+    save_onnx(graph.model, saved, external=None if options.keep_onnx or target.backend == "cpu" else True)
+    not_measured = why_not_measured(built_by, graph.samples, request.gpu)
+    notices, checking = list(graph.notices), None
+    if not_measured and graph.samples:
+        samples, skipped = samples_to_check(graph)
+        notices += skipped
+        checking = _in_background(partial(check_graph, graph, samples, saved, scratch))
+
+    on_stage("building")
+    task = BuildTask(
+        saved, graph.signature, graph.samples, target, members, request.timing_cache, request.gpu, on_stage
+    )
+    built = builder.build(task)
+    build_seconds = time.monotonic() - started
+    notices += built.notices
+
+    captures = None
+    if not_measured:
+        log.info("the engine is not measured: %s", not_measured)
+    else:
+        on_stage("measuring")
+        captures = measure_engine(members / built.engine, built.signature, graph.samples, target.backend, request)
+        write_captures(members / CAPTURES, captures)
+        if graph.precision_report.arithmetic_widened:
+            notices += hidden_rounding_notices(graph, captures, check_graph(graph, graph.samples, saved, scratch))
+    if checking:
+        on_stage("checking the graph on the CPU")
+        if checked := checking.result():
+            write_captures(members / GRAPH_CHECK, checked)
+    for notice in notices:
+        log.warning("%s", notice)
+
+    manifest = Manifest(
+        **dict(built.signature),
+        model_id=graph.model_id,
+        target=str(target),
+        precision=options.precision,
+        precision_report=graph.precision_report,
+        built_by=built_by,
+        tools=_tool_versions(built_by),
+        engine=built.engine,
+        not_measured=not_measured,
+        notices=tuple(notices),
+        memory_plan=graph.memory_plan,
+        estimated_memory=analysis.figures_of(graph.memory_plan),
+        builder_memory=built.memory,
+        build_seconds=build_seconds,
+    )
+    return JobReport(manifest=manifest, captures=captures.report if captures else None)
+
+
+def _in_background(check: Callable[[], Captures | None]) -> Future[Captures | None]:
+    """It runs beside the build: both spend their time outside the interpreter. A failed build does not wait for it."""
+    pool = ThreadPoolExecutor(1, "graph-check")
+    checking = pool.submit(check)
+    pool.shutdown(wait=False)
+    return checking
+
+
+def _tool_versions(built_by: BuiltBy) -> dict[str, str]:
+    return {
+        "enginesmith": __version__,
+        "python": platform.python_version(),
+        "onnx": onnx.__version__,
+        "onnxruntime": require("onnxruntime", "cpu").__version__,
+        _PACKAGES[built_by.backend]: built_by.version,
+    }

@@ -1,0 +1,86 @@
+"""From the uploaded files to the graph that a builder is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from enginesmith_shared import analysis, sparse
+from enginesmith_shared.analysis.records import MemoryPlan
+from enginesmith_shared.formats.graph_signature import resolve_model
+from enginesmith_shared.formats.manifest import PrecisionReport
+from enginesmith_shared.formats.onnx_files import OnnxFile, load_onnx
+from enginesmith_shared.formats.samples import Sample
+from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.targets import Target
+from enginesmith_worker.build_log import log
+from enginesmith_worker.build_request import BuildRequest
+from enginesmith_worker.passes import normalise
+from enginesmith_worker.passes.inputs import with_output_shapes
+from enginesmith_worker.precision.plan import Plan, plan_precision
+from enginesmith_worker.precision.report import report_precision
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A model in its precision, and all that was learnt on the way."""
+
+    model: ir.Model
+    model_id: str
+    signature: Signature
+    samples: Sequence[Sample]
+    plan: Plan
+    precision_report: PrecisionReport
+    memory_plan: MemoryPlan | None
+    notices: tuple[str, ...]
+    as_prepared: bool
+    """Whether it still does the very arithmetic that prepare checked across the range."""
+
+
+def make_graph(request: BuildRequest, target: Target, scratch: Path, on_stage: Callable[[str], None]) -> Graph:
+    precision = request.options.precision
+    on_stage("reading the model")
+    source = _load_mapped(request.onnx)
+    resolved = resolve_model(source, request.npz)
+    model, signature, samples = source.model, resolved.signature, resolved.samples
+    memory_plan = analysis.try_plan_memory(model, signature, precision, target.backend)
+    imported = dict(model.opset_imports)
+    notices = resolved.notices + normalise(model, signature, target.backend, precision)
+    rewritten = sparse.DOMAIN in imported or imported.get("") != model.opset_imports.get("") or bool(notices)
+    if not resolved.stamp:
+        signature = with_output_shapes(signature, model)
+
+    if precision != "fp32":
+        on_stage(f"converting to {precision}")
+    plan = plan_precision(model, signature, samples, precision, request.options.keep_fp32, scratch)
+    plan.apply(model)
+    common.RemoveUnusedNodesPass()(model)
+    report = report_precision(model, plan, target)
+    for node in plan.kept:
+        log.info("kept in fp32: %s (%s): %s", node.name, node.op_type, node.reason)
+    share = f"{report.low_precision_weight_share:.1%} of the weights are in low precision"
+    if precision != "fp32":
+        log.info("%d nodes in %s, %d kept in fp32; %s", len(plan.lowered), precision, len(plan.kept), share)
+    elif report.low_precision_weight_share:
+        notices.append(f"fp32 leaves the model's own types as they are, and {share}")
+
+    model_id = resolved.stamp.model_id if resolved.stamp else source.model_id()
+    as_prepared = resolved.stamp is not None and precision == "fp32" and not rewritten
+    return Graph(model, model_id, signature, samples, plan, report, memory_plan, (*notices, *plan.notices), as_prepared)
+
+
+def _load_mapped(path: Path) -> OnnxFile:
+    """Leaves the weights in the file and maps them on use, where the file holds them as plain bytes."""
+    source = load_onnx(path, weights=False)
+    tensors = (value.const_value for value in source.model.graph.initializers.values())
+    inside = [each for each in tensors if isinstance(each, ir.ExternalTensor) and str(each.location) == path.name]
+    is_link = path.is_symlink() or path.stat().st_nlink > 1  # ONNX maps neither kind
+    if is_link or any(tensor.length != tensor.nbytes for tensor in inside):
+        return load_onnx(path)
+    for tensor in inside:
+        tensor.base_dir = path.absolute().parent
+    return source

@@ -1,0 +1,102 @@
+"""Running what was built: the engine where this machine can, and otherwise the builder's graph on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from enginesmith_runtime.devices import why_cannot_run
+from enginesmith_runtime.measure import capture
+from enginesmith_runtime.session import Session
+from enginesmith_shared.errors import EnginesmithError
+from enginesmith_shared.formats.captures import Captures
+from enginesmith_shared.formats.manifest import BuiltBy
+from enginesmith_shared.formats.onnx_files import save_onnx
+from enginesmith_shared.formats.samples import Sample
+from enginesmith_shared.formats.signature import Signature, describe_shapes
+from enginesmith_shared.scoring import TOLERANCES, score_outputs
+from enginesmith_shared.targets import Backend
+from enginesmith_worker.build_log import log
+from enginesmith_worker.build_request import BuildRequest
+from enginesmith_worker.jobs.build.graph import Graph
+from enginesmith_worker.precision.floats import FLOAT_TYPES
+
+_LARGE_MODEL_BYTES = 32 << 20
+
+
+def why_not_measured(built_by: BuiltBy, samples: Sequence[Sample], gpu: int | None) -> str | None:
+    if not samples:
+        return "it was compiled without an npz, so there were no inputs to run it on"
+    if built_by.backend == "cpu":
+        return None
+    if gpu is None:
+        return "the worker that built it has no GPU"
+    reason = why_cannot_run(built_by, gpu)
+    return f"the worker that built it could not run it: {reason}" if reason else None
+
+
+def measure_engine(
+    engine: Path, signature: Signature, samples: Sequence[Sample], backend: Backend, request: BuildRequest
+) -> Captures:
+    options = request.options
+    with Session(signature, backend, engine, gpu=request.gpu or 0) as session:
+        captures = capture(session, samples, benchmark=options.benchmark, profile_layers=options.profile_layers)
+    for run in captures.report.samples:
+        outcome = run.error or (f"p50 {run.latency_ms.p50:.3f} ms" if run.latency_ms else "ran")
+        log.info("%s (%s): %s", run.label, describe_shapes(run.input_shapes), outcome)
+    return captures
+
+
+def samples_to_check(graph: Graph) -> tuple[list[Sample], list[str]]:
+    """The samples for the graph check, and a notice of any left out.
+
+    On a large model, the large probes take a CPU several times as long as the build. They are left out only where
+    they would repeat what prepare did.
+    """
+    tensors = (value.const_value for value in graph.model.graph.initializers.values())
+    if not graph.as_prepared or sum(each.nbytes for each in tensors if each is not None) < _LARGE_MODEL_BYTES:
+        return list(graph.samples), []
+    example_size = element_count(graph.samples[0])
+    skipped = [each.label for each in graph.samples if each.probe and element_count(each) > example_size]
+    checked = [each for each in graph.samples if each.label not in skipped]
+    notice = f"the graph is the one that prepare proved, so it was not run on the CPU again at: {', '.join(skipped)}"
+    return checked, [notice] if skipped else []
+
+
+def element_count(sample: Sample) -> int:
+    return sum(array.size for array in sample.inputs.values())
+
+
+def check_graph(graph: Graph, samples: Sequence[Sample], saved: Path, scratch: Path) -> Captures | None:
+    """The graph's outputs on the CPU, with real rounding and no timing. None if ONNX Runtime cannot load it."""
+    rounds = graph.plan.precision in FLOAT_TYPES
+    if rounds:
+        model, saved = graph.model.clone(), scratch / "rounded.onnx"
+        graph.plan.make_rounding_real(model)
+        save_onnx(model, saved, external=True)
+    try:
+        with Session(graph.signature, "cpu", saved) as session:
+            captures = capture(session, samples, benchmark=False, profile_layers=False)
+    except EnginesmithError as error:
+        log.warning("the graph cannot be checked on the CPU: %s", error.message)
+        return None
+    if not rounds:
+        return captures
+    backend = f"{captures.report.backend}, rounding each node to {graph.plan.precision}"
+    return replace(captures, report=captures.report.model_copy(update={"backend": backend}))
+
+
+def hidden_rounding_notices(graph: Graph, widened: Captures, rounded: Captures | None) -> list[str]:
+    """People try fp16 on a CPU before they build for a GPU, so say so where only the widening makes it right."""
+    if rounded is None:
+        return []
+    precision = graph.plan.precision
+    for sample, expected, actual in zip(graph.samples, widened.outputs, rounded.outputs, strict=True):
+        for score in score_outputs(expected, actual, TOLERANCES[precision]):
+            if not score.passed:
+                return [
+                    f"a GPU rounds each node to {precision}, and would get output {score.name} wrong on the "
+                    f"{sample.label} sample ({score.problem}); enginesmith explain finds the node"
+                ]
+    return []

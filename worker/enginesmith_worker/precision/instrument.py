@@ -1,0 +1,75 @@
+"""Looking inside a running graph without holding its tensors: each is reduced where it is made."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx_ir as ir
+
+from enginesmith_shared.errors import BuildError
+from enginesmith_shared.formats.graph_signature import graph_inputs
+from enginesmith_shared.formats.npz import Array
+from enginesmith_shared.formats.onnx_files import save_onnx
+from enginesmith_shared.formats.samples import Sample
+from enginesmith_shared.formats.signature import describe_shapes
+from enginesmith_shared.system.extras import require
+from enginesmith_worker.onnx_runtime import open_session, plain_reason, session_options
+
+Tap = Callable[[ir.tape.Tape, ir.Value], Sequence[ir.Value]]
+"""Records the nodes that reduce a value, and returns what to fetch. Nothing, for a value of no interest."""
+Readings = Mapping[str, Sequence[Array]]
+"""What was fetched, by the name of the tapped value."""
+
+
+@contextmanager
+def tapped(model: ir.Model, tap: Tap, scratch: Path) -> Iterator[Callable[[Sample], Readings]]:
+    """Yields a function that runs a sample through a copy of the model, with a tap on each input and node output."""
+    model = model.clone()
+    fetched = _insert_taps(model, tap)
+    options = session_options()
+    # In the graph's own order, each tap runs straight after its producer, and the tensor is freed as usual.
+    # The default order runs the model first, and keeps every tensor for the taps.
+    options.execution_order = require("onnxruntime", "cpu").ExecutionOrder.PRIORITY_BASED
+    options.graph_optimization_level = require("onnxruntime", "cpu").GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_mem_pattern = False
+
+    def read(sample: Sample) -> Readings:
+        try:
+            arrays = iter(session.run([name for names in fetched.values() for name in names], sample.inputs))
+        except Exception as error:  # its error classes share no base of their own
+            raise BuildError(
+                f"the model fails on the npz's {sample.label} ({describe_shapes(sample.shapes)}): "
+                f"{plain_reason(error)}",
+                "low precision is chosen by running the samples, so give inputs that the model can take",
+            ) from error
+        return {value: [next(arrays) for _ in names] for value, names in fetched.items()}
+
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        path = Path(folder) / "tapped.onnx"
+        save_onnx(model, path, external=True)
+        session = open_session(path, options)
+        yield read if fetched else lambda sample: {}
+
+
+def _insert_taps(model: ir.Model, tap: Tap) -> dict[str, list[str]]:
+    graph = model.graph
+    fetched = {}
+    for value in [*graph_inputs(model), *(value for node in graph for value in node.outputs if value.name)]:
+        tape = ir.tape.Tape()
+        results = tap(tape, value)
+        if not results:
+            continue
+        for number, node in enumerate(tape.nodes):
+            node.name = node.outputs[0].name = f"{value.name}__tap{number}"
+        if producer := value.producer():
+            graph.insert_after(producer, tape.nodes)
+        elif len(graph):
+            graph.insert_before(graph[0], tape.nodes)
+        else:
+            graph.extend(tape.nodes)
+        graph.outputs.extend(results)
+        fetched[str(value.name)] = [str(result.name) for result in results]
+    return fetched

@@ -1,0 +1,101 @@
+"""Running a model in low precision with some nodes held back, and comparing it with fp32."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from enginesmith_runtime.session import Session
+from enginesmith_shared.formats.npz import Array, Arrays
+from enginesmith_shared.formats.onnx_files import save_onnx
+from enginesmith_shared.formats.samples import Sample
+from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.scoring import Score, Tolerance, score_outputs
+from enginesmith_worker.passes.opset import raise_opset
+from enginesmith_worker.passes.structure import values_of
+from enginesmith_worker.precision.instrument import Readings, tapped
+from enginesmith_worker.precision.plan import Plan
+
+_SKETCH_SIZE = 4096
+_STRIDE = 1_000_003  # a prime, so that a sketch does not fall in step with a tensor's channels
+_SKETCH_OPSET = 13
+
+
+@dataclass(frozen=True)
+class Failure:
+    sample: Sample
+    score: Score
+
+
+class Trials:
+    """`kept`, throughout, names the nodes that stay in fp32 beyond those that the plan keeps."""
+
+    def __init__(self, model: ir.Model, signature: Signature, plan: Plan, samples: Sequence[Sample], scratch: Path):
+        self._model, self._signature, self._plan, self._scratch = model, signature, plan, scratch
+        with self._session(plan.lowered) as session:
+            self._expected: dict[str, Arrays] = {sample.label: session.run(sample.inputs) for sample in samples}
+
+    def first_failure(self, kept: Collection[str], samples: Sequence[Sample], tolerance: Tolerance) -> Failure | None:
+        with self._session(kept) as session:
+            for sample in samples:
+                actual = session.run(sample.inputs)
+                for score in score_outputs(self._expected[sample.label], actual, tolerance):
+                    if not score.passed:
+                        return Failure(sample, score)
+        return None
+
+    def sketches(self, kept: Collection[str], sample: Sample) -> Readings:
+        """A bounded part of every value of the fp32 graph, for `relative_error`."""
+        names = {value.name for value in values_of(self._model.graph)}
+        model = self._variant(kept)
+        raise_opset(model, _SKETCH_OPSET)
+
+        def tap(tape: ir.tape.Tape, value: ir.Value) -> list[ir.Value]:
+            return _sketch(tape, value) if value.name in names else []
+
+        with tapped(model, tap, self._scratch) as read:
+            return read(sample)
+
+    def _variant(self, kept: Collection[str]) -> ir.Model:
+        model, plan = self._model.clone(), replace(self._plan, lowered=self._plan.lowered.difference(kept))
+        plan.apply(model)
+        plan.make_rounding_real(model)
+        return model
+
+    def _session(self, kept: Collection[str]) -> Session:
+        model, path = self._variant(kept), self._scratch / "trial.onnx"
+        common.RemoveUnusedNodesPass()(model)
+        save_onnx(model, path)
+        return Session(self._signature, "cpu", path)
+
+
+def _sketch(tape: ir.tape.Tape, value: ir.Value) -> list[ir.Value]:
+    """Elements spread over the tensor, and its largest magnitude, which shows an overflow that they miss."""
+    if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING:
+        return []
+
+    def integers(*numbers: int) -> ir.Value:
+        return tape.op("Constant", [], {"value": ir.tensor(np.array(numbers, np.int64))})
+
+    flat = tape.op("Reshape", [tape.op("Cast", [value], {"to": int(ir.DataType.FLOAT)}), integers(-1)])
+    size = tape.op("Shape", [flat])
+    steps = tape.op("Slice", [integers(*range(0, _SKETCH_SIZE * _STRIDE, _STRIDE)), integers(0), size])
+    positions = tape.op("Mod", [steps, tape.op("Max", [size, integers(1)])])
+    return [tape.op("Gather", [flat, positions]), tape.op("ReduceMax", [tape.op("Abs", [flat])], {"keepdims": 0})]
+
+
+def relative_error(expected: Sequence[Array], actual: Sequence[Array]) -> float:
+    """The relative L2 error between two sketches; infinite where they differ in size or in what is finite."""
+    (want, want_peak), (got, got_peak) = expected, actual
+    finite = np.isfinite(want)
+    if want.shape != got.shape or (finite != np.isfinite(got)).any() or np.isfinite(want_peak) != np.isfinite(got_peak):
+        return math.inf
+    want, got = want[finite].astype(np.float64), got[finite].astype(np.float64)
+    error, scale = float(np.linalg.norm(got - want)), float(np.linalg.norm(want))
+    return error / scale if scale else float(error > 0)
