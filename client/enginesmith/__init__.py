@@ -1,4 +1,4 @@
-"""Compile PyTorch and ONNX models into engines that are proven across a range of input sizes.
+"""Compile PyTorch and ONNX models into engines that are checked across a range of input sizes.
 
 The names in `__all__` are the public Python API. They load on first use, which keeps the command quick to start.
 """

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from enginesmith_runtime.engine import unpacked_engine
-from enginesmith_runtime.runner import Budget
+from enginesmith_runtime.runner import TimingBudget
 from enginesmith_runtime.session import Session
 from enginesmith_shared.errors import EnginesmithError
 from enginesmith_shared.formats.bundle import read_manifest
@@ -50,7 +50,7 @@ def capture_bundle(
         return capture(session, samples, benchmark=benchmark, profile_layers=profile_layers)
 
 
-def _run_sample(session: Session, sample: Sample, budget: Budget | None) -> tuple[SampleRun, Arrays]:
+def _run_sample(session: Session, sample: Sample, budget: TimingBudget | None) -> tuple[SampleRun, Arrays]:
     run = SampleRun(
         label=sample.label, also=sample.also, inputs_sha256=digest_arrays(sample.inputs), input_shapes=sample.shapes
     )

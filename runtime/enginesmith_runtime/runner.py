@@ -38,7 +38,7 @@ Feeds = Mapping[str, Array | DeviceArray]
 
 
 @dataclass(frozen=True)
-class Budget:
+class TimingBudget:
     """After the warm-up, runs are timed until both `seconds` and `min_runs` are reached, or `max_runs` is."""
 
     warm_up_seconds: float
@@ -67,14 +67,14 @@ class Runner(Protocol):
     device: str
     method: str
     """What `time` measures."""
-    example_budget: Budget
-    probe_budget: Budget
+    example_budget: TimingBudget
+    probe_budget: TimingBudget
     """For every sample after the example."""
 
     def run(self, feeds: Feeds, profile: int) -> Arrays:
         """The arrays belong to the caller: they share no memory with an input, the engine or a later result."""
 
-    def time(self, feeds: Feeds, profile: int, budget: Budget) -> Latency: ...
+    def time(self, feeds: Feeds, profile: int, budget: TimingBudget) -> Latency: ...
 
     def profile_layers(self, feeds: Feeds, profile: int, runs: int) -> list[Layer]: ...
 

@@ -13,7 +13,7 @@ from enginesmith_server import dashboard
 from enginesmith_server.gateway import Gateway
 from enginesmith_server.settings import Settings
 from enginesmith_server.web import artifact_routes, blob_routes, fleet_routes, job_routes, worker_routes
-from enginesmith_server.web.loopback import Door
+from enginesmith_server.web.loopback import LoopbackOnlyMiddleware
 from enginesmith_server.web.openapi import DescribedApp
 from enginesmith_server.web.problems import answer_errors_as_problems
 from enginesmith_shared import __version__
@@ -32,7 +32,7 @@ _ROUTERS = (
 
 
 def create_app(settings: Settings) -> FastAPI:
-    """Opens the database, migrating it if need be. The background chores run for the app's lifespan."""
+    """Make the app, opening and if need be migrating the database. Background tasks run for its lifespan."""
     gateway = Gateway(settings)
     app = DescribedApp(
         title="Enginesmith",
@@ -46,7 +46,7 @@ def create_app(settings: Settings) -> FastAPI:
     )
     app.state.gateway = gateway
     app.state.answers = Counter()
-    app.add_middleware(Door, tokens=gateway.tokens, answers=app.state.answers)
+    app.add_middleware(LoopbackOnlyMiddleware, tokens=gateway.tokens, answers=app.state.answers)
     answer_errors_as_problems(app)
     for router in _ROUTERS:
         app.include_router(router)

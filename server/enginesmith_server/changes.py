@@ -19,7 +19,10 @@ T = TypeVar("T")
 
 
 class Changes:
-    """However many polls wait, one task watches the database's change counters, and only while any do."""
+    """Wakes long polls when jobs or logs change.
+
+    However many polls wait, one task watches the database's change counters, and only while any do.
+    """
 
     def __init__(self, lookups: Lookups) -> None:
         self._lookups = lookups

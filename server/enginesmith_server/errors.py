@@ -33,7 +33,7 @@ STATUS = {
 }
 
 
-class Refusal(ServiceError):
+class ApiError(ServiceError):
     def __init__(self, code: str, message: str, hint: str | None = None, *, missing: Iterable[str] | None = None):
         super().__init__(message, hint, code=code)
         self.status = STATUS[code]
@@ -42,23 +42,23 @@ class Refusal(ServiceError):
 
 def require_at_most(size: int, limit: int, what: str, setting: str) -> None:
     if size > limit:
-        raise Refusal(
+        raise ApiError(
             "too_large",
             f"{what} is larger than this gateway's limit of {format_bytes(limit)}",
             f"make it smaller, or raise ENGINESMITH_{setting} on the gateway",
         )
 
 
-def storage_full() -> Refusal:
-    return Refusal(
+def storage_full() -> ApiError:
+    return ApiError(
         "storage_full",
         "the gateway has no disk space left",
         "free space on the gateway, or lower its ENGINESMITH_RETENTION_BYTES",
     )
 
 
-def blobs_missing(missing: list[str]) -> Refusal:
-    return Refusal(
+def blobs_missing(missing: list[str]) -> ApiError:
+    return ApiError(
         "blobs_missing",
         f"these files are not stored: {', '.join(missing)}",
         "upload each with PUT /v1/blobs/{sha256}, and ask again",

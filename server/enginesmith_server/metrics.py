@@ -42,7 +42,7 @@ class _Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         with self.gateway.database.read() as sql:
-            targets = views.target_list(sql, self.gateway.circle.id, self.gateway.database.now())
+            targets = views.target_list(sql, self.gateway.scope.id, self.gateway.database.now())
             totals = views.totals(sql)
             stored = int(sql.scalar(select(func.sum(blobs.c.size))) or 0)
         for name, (field, meaning) in _BY_TARGET.items():
@@ -59,7 +59,7 @@ class _Metrics(Collector):
         )
         yield GaugeMetricFamily("enginesmith_stored_bytes", "The size of all blobs.", stored)
         yield GaugeMetricFamily(
-            "enginesmith_broker_up", "0 if this gateway's last message failed.", self.gateway.doorbell.working
+            "enginesmith_broker_up", "0 if this gateway's last message failed.", self.gateway.notifier.working
         )
         statuses = {str(status): float(count) for status, count in sorted(self.answers.items())}
         yield _labelled("http_responses", "Answers of this gateway since it started.", "status", statuses)

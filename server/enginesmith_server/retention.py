@@ -19,7 +19,10 @@ def period_seconds(settings: Settings) -> float:
 
 
 def apply_retention_if_due(database: Database, store: Store, settings: Settings) -> None:
-    """One gateway does it in each period, however many there are."""
+    """Apply retention if its period has passed.
+
+    One gateway does it in each period, however many there are.
+    """
     with database.write() as transaction:
         due = service.c.cleaned_at < transaction.now - period_seconds(settings)
         ours = transaction.sql.execute(service.update().where(due).values(cleaned_at=transaction.now)).rowcount

@@ -40,9 +40,9 @@ def test_the_printed_flags_mend_the_build(cli, tmp_path):
     assert flags[::2] == ["--keep-fp32"] * 2
 
     assert error_of(files.expected(**inputs), build(files, precision="fp16").run_with_numpy(**inputs)) > 0.1
-    mended = build(files, precision="fp16", keep_fp32=flags[1::2])
-    assert error_of(files.expected(**inputs), mended.run_with_numpy(**inputs)) < 1e-2
-    assert mended.manifest.precision_report.low_precision_weight_share == 1
+    fixed = build(files, precision="fp16", keep_fp32=flags[1::2])
+    assert error_of(files.expected(**inputs), fixed.run_with_numpy(**inputs)) < 1e-2
+    assert fixed.manifest.precision_report.low_precision_weight_share == 1
     assert "within tolerance" in explain(cli, files, *flags)
 
 
@@ -67,8 +67,8 @@ def test_int8_is_mended_at_the_layer_whose_input_has_an_outlier(cli, tmp_path):
         ["MatMul_2"],
         2,
     )
-    mended = build(files, precision="int8", keep_fp32=found["keep_fp32"])
-    assert error_of(files.expected(x=X), outputs_of(mended)) < 0.05
+    fixed = build(files, precision="int8", keep_fp32=found["keep_fp32"])
+    assert error_of(files.expected(x=X), outputs_of(fixed)) < 0.05
 
 
 def test_a_flipped_decision_is_traced_to_its_node(cli, tmp_path):

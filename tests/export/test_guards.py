@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._sympy.functions import FloorDiv, IntTrueDiv, Max, ModularIndexing, PythonMod, TruncToInt
 
-from enginesmith.export.checking import probes
-from enginesmith.export.checking.guards import Guard, evaluate, witnesses
+from enginesmith.export.checking import probe_inputs as probes
+from enginesmith.export.checking.guards import Guard, evaluate, violations
 from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.formats.signature import InputSpec, Range, Signature, Step
 
@@ -22,7 +22,7 @@ def signature(high, dtype="float32", **steps):
 
 
 def found(condition, high, **steps):
-    return witnesses(Guard(condition, (), is_branch=True), [], signature(high, **steps), {"N": 4, "M": 6})
+    return violations(Guard(condition, (), is_branch=True), [], signature(high, **steps), {"N": 4, "M": 6})
 
 
 @given(st.integers(0, 5000), st.integers(1, 5000))

@@ -120,10 +120,10 @@ class Service(httpx.Client):
 class Worker:
     def __init__(self, service, name, targets=("cpu",), builder="builder 1.0", version="0.1.0", memory=1 << 30):
         self.service, self.name = service, name
-        offers = [
+        capabilities = [
             {"target": each, "builder": builder, "device": "a device", "memory_bytes": memory} for each in targets
         ]
-        self.announcement = {"name": name, "version": version, "targets": offers}
+        self.announcement = {"name": name, "version": version, "targets": capabilities}
         self.announce()
 
     def post(self, path, body):
@@ -160,7 +160,7 @@ on_both_stores = pytest.mark.parametrize("store", ["disk", "s3"])
 
 
 def damage(service, name):
-    store = service.gateway.vault.store
+    store = service.gateway.blobs.store
     with store.stage(7) as file:
         file.write(b"damaged")
         file.flush()

@@ -93,13 +93,13 @@ def test_a_damaged_blob_is_dropped_and_an_upload_heals_it(service):
     ok(service.post(f"/v1/blobs/{NAME}/check"))
     damage(service, NAME)
     assert not service.has(NAME)
-    assert service.gateway.vault.store.stat(NAME) is None
+    assert service.gateway.blobs.store.stat(NAME) is None
     service.upload(DATA)
     assert download(service, NAME).content == DATA
 
 
 def test_damage_that_leaves_no_trace_is_found_by_a_check(service):
-    path = service.gateway.vault.store.path(service.upload(DATA))
+    path = service.gateway.blobs.store.path(service.upload(DATA))
     before = path.stat()
     path.write_bytes(DATA[::-1])
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -110,7 +110,7 @@ def test_damage_that_leaves_no_trace_is_found_by_a_check(service):
 
 def test_sound_files_survive_a_restore_and_a_new_database(start, tmp_path):
     first = start()
-    path = first.gateway.vault.store.path(first.upload(DATA))
+    path = first.gateway.blobs.store.path(first.upload(DATA))
     os.utime(path, (0, 0))
     assert first.has(NAME)
     assert start(database_url=f"sqlite:///{tmp_path}/new.db").has(NAME)

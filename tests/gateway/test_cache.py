@@ -22,7 +22,7 @@ def test_an_identical_request_gets_the_finished_bundle_without_its_files(service
     first = service.built(worker, keep_fp32=["a", "b"])
     request = service.request_for(target="CPU", precision="FP32", keep_fp32=["b", "a"], name="other", priority=9)
     for name in (request["onnx"], request["npz"]):
-        service.gateway.vault.store.delete(name)
+        service.gateway.blobs.store.delete(name)
     second = ok(service.post("/v1/jobs", json=request))
     assert (first["cached"], second["cached"], second["state"]) == (False, True, "succeeded")
     assert (second["artifact"], second["inputs"]) == (first["artifact"], first["inputs"])
@@ -147,7 +147,7 @@ def test_a_shared_build_lasts_until_its_last_caller_cancels(service, worker):
 @on_both_stores
 def test_a_bundle_that_is_gone_or_damaged_is_built_again(service, worker):
     job = service.built(worker)
-    for lose in (service.gateway.vault.store.delete, lambda name: damage(service, name)):
+    for lose in (service.gateway.blobs.store.delete, lambda name: damage(service, name)):
         lose(job["artifact"]["sha256"])
         rebuilt = service.built(worker)
         assert not rebuilt["cached"]

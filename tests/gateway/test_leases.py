@@ -143,7 +143,7 @@ def test_the_bell_is_rung_again_after_redis_lost_it(start, redis):
     service.submit()
     for _ in range(2):
         with Redis.from_url(redis.url) as client:
-            wait_until(lambda: client.llen(queue_name("cpu")), "the bell")
+            wait_until(lambda: client.llen(queue_name("cpu")), "the notification")
         redis.stop()
         redis.start()
 
@@ -155,6 +155,6 @@ def test_a_frozen_redis_holds_up_no_request(start, redis):
     service.submit(cache=False)
     assert service.submit(cache=False)["state"] == "queued"
     ok(service.get("/readyz"))
-    wait_until(lambda: "enginesmith_broker_up 0" in service.get("/metrics").text, "the ring to time out")
+    wait_until(lambda: "enginesmith_broker_up 0" in service.get("/metrics").text, "the notification to time out")
     redis.process.send_signal(signal.SIGCONT)
-    wait_until(lambda: "enginesmith_broker_up 1" in service.get("/metrics").text, "a ring to go through")
+    wait_until(lambda: "enginesmith_broker_up 1" in service.get("/metrics").text, "a notification to go through")

@@ -18,11 +18,11 @@ def age(service, seconds):
 
 def clean(service, **limits):
     gateway = service.gateway
-    apply_retention(gateway.database, gateway.vault.store, replace(gateway.settings, **limits))
+    apply_retention(gateway.database, gateway.blobs.store, replace(gateway.settings, **limits))
 
 
 def stored(service, name):
-    return service.gateway.vault.store.stat(name) is not None
+    return service.gateway.blobs.store.stat(name) is not None
 
 
 @on_both_databases

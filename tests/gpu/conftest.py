@@ -3,7 +3,7 @@ import gc
 import pytest
 
 from enginesmith_runtime.devices import list_gpus
-from enginesmith_runtime.runner import Budget
+from enginesmith_runtime.runner import TimingBudget
 from enginesmith_runtime.trt.cuda import Driver
 from enginesmith_runtime.trt.library import load_tensorrt
 from enginesmith_runtime.trt.runner import TensorRTRunner
@@ -16,7 +16,7 @@ from tests.gpu.stand_in.tensorrt import RELEASES
 @pytest.fixture(autouse=True)
 def short_benchmarks(monkeypatch):
     for name in ("example_budget", "probe_budget"):
-        monkeypatch.setattr(TensorRTRunner, name, Budget(warm_up_seconds=0, seconds=0, min_runs=10, max_runs=10))
+        monkeypatch.setattr(TensorRTRunner, name, TimingBudget(warm_up_seconds=0, seconds=0, min_runs=10, max_runs=10))
 
 
 def stand_in_site(release, folder, monkeypatch):

@@ -14,7 +14,7 @@ from typer.core import TyperCommand, TyperGroup
 from enginesmith_shared import __version__
 
 COMMANDS = {
-    "prepare": "Export a model to ONNX and prove it across its input ranges.",
+    "prepare": "Export a model to ONNX and check it across its input ranges.",
     "compile": "Build an engine and download its bundle.",
     "verify": "Score a bundle against the reference, and show its speed.",
     "build": "Prepare, compile and verify everything in enginesmith.toml.",
@@ -83,7 +83,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Compile neural networks into engines that are proven across a range of input sizes.
+    """Compile neural networks into engines that are checked across a range of input sizes.
 
     \b
     Example:

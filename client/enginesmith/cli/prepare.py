@@ -38,7 +38,7 @@ def command(
     ] = "1GiB",
     probe_seconds: Annotated[float, Option(help="The time that the model may spend on all probes together.")] = 300,
 ) -> None:
-    """Export a model to ONNX and prove it across its input ranges.
+    """Export a model to ONNX and check it across its input ranges.
 
     \b
     Example:

@@ -41,7 +41,10 @@ def driver_and_gpus() -> list[Finding]:
 
 
 def library(backend: Backend) -> list[Finding]:
-    """A library that is installed but cannot be imported is a fault; one that is not installed is not."""
+    """Report a backend's library.
+
+    A library that is installed but cannot be imported is a fault; one that is not installed is not.
+    """
     name, module = ("ONNX Runtime", "onnxruntime") if backend == "cpu" else (PRODUCTS[backend], MODULES[backend])
     try:
         version = (require(module, backend) if backend == "cpu" else load_tensorrt(backend)).__version__

@@ -36,7 +36,10 @@ def _run(probes: dict[str, Probe]) -> tuple[Finding, ...]:
 
 
 def _within_limit(name: str, probe: Probe) -> list[Finding]:
-    """A hung driver or name lookup cannot be interrupted, so the probe gets a thread that can be left behind."""
+    """Run a probe under the time limit.
+
+    A hung driver or name lookup cannot be interrupted, so the probe gets a thread that can be left behind.
+    """
     answer: queue.SimpleQueue[list[Finding]] = queue.SimpleQueue()
     threading.Thread(target=lambda: answer.put(_findings(name, probe)), daemon=True).start()
     try:

@@ -1,1 +1,1 @@
-"""`prepare`: export a model to ONNX, and prove the result across its input ranges."""
+"""`prepare`: export a model to ONNX, and check the result across its input ranges."""

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from enginesmith.export.artifacts import append_stamp, reference_samples
-from enginesmith.export.checking.range_check import Proof
-from enginesmith.export.checking.reference_runner import Budget, Trials
+from enginesmith.export.checking.range_check import RangeCheck
+from enginesmith.export.checking.reference_runner import ProbeBudget, ReferenceRunner
 from enginesmith.export.ranges.axes import AxisNames
 from enginesmith.export.ranges.bands import with_bands
 from enginesmith.export.ranges.grammar import parse_dynamic_dim
@@ -63,7 +63,7 @@ def prepare(
     probe_seconds: float = 300,
     on_progress: Callable[[str], None] = lambda text: None,
 ) -> PrepareResult:
-    """Export a model file, or take an ONNX file and its `npz`, and prove the graph across the given ranges.
+    """Export a model file, or take an ONNX file and its `npz`, and check the graph across the given ranges.
 
     Writes all three files or none. Raises `ExportError` for a model that cannot be made right across its range, and
     `InputError` for other bad input. Tracing patches PyTorch while it lasts, so prepare one model at a time.
@@ -79,13 +79,13 @@ def prepare(
         signature = source.signature(dims)
         signature = with_bands(AxisNames(signature, source.positions), _listed(bands))
         on_progress("exporting, and checking the range" if signature.profiles[0] else "exporting and checking")
-        proven = Proof(Trials(source, signature, budget), signature, staged[0]).prove()
-        stamp = append_stamp(staged[0], proven.signature, source.model_id())
-        samples = tuple(reference_samples(source, proven))
+        checked = RangeCheck(ReferenceRunner(source, signature, budget), signature, staged[0]).run()
+        stamp = append_stamp(staged[0], checked.signature, source.model_id())
+        samples = tuple(reference_samples(source, checked))
         write_samples(staged[1], [each.sample for each in samples])
-        write_reference(staged[2], Reference(stamp.model_id, source.backend, cpu_name(), samples, proven.skipped))
-    names = AxisNames(proven.signature, source.positions)
-    notices = [*source.notices, *proven.notices, *_step_notices(names)]
+        write_reference(staged[2], Reference(stamp.model_id, source.backend, cpu_name(), samples, checked.skipped))
+    names = AxisNames(checked.signature, source.positions)
+    notices = [*source.notices, *checked.notices, *_step_notices(names)]
     if source.extension:
         notices += source.extension.notices()
     elif options != ExtensionOptions():
@@ -97,13 +97,13 @@ def prepare(
         npz=outputs[1],
         reference=outputs[2],
         model_id=stamp.model_id,
-        signature=proven.signature,
+        signature=checked.signature,
         samples=tuple(each.sample.label for each in samples),
         backend=source.backend,
-        sizes_checked=proven.sizes_checked,
-        guards_checked=proven.guards_checked,
-        worst_rel_l2=proven.worst_rel_l2,
-        skipped=proven.skipped,
+        sizes_checked=checked.sizes_checked,
+        guards_checked=checked.guards_checked,
+        worst_rel_l2=checked.worst_rel_l2,
+        skipped=checked.skipped,
         notices=tuple(notices),
         report=tuple(source.extension.report()) if source.extension else (),
     )
@@ -113,15 +113,18 @@ def _listed(flags: str | Sequence[str]) -> Sequence[str]:
     return [flags] if isinstance(flags, str) else flags
 
 
-def _budget(probe_bytes: int | str, probe_seconds: float) -> Budget:
+def _budget(probe_bytes: int | str, probe_seconds: float) -> ProbeBudget:
     count = parse_bytes(probe_bytes, "--probe-bytes") if isinstance(probe_bytes, str) else probe_bytes
     if not (count > 0 and probe_seconds > 0):
         raise InputError("--probe-bytes and --probe-seconds must be above zero", "try 1GiB and 300")
-    return Budget(count, probe_seconds)
+    return ProbeBudget(count, probe_seconds)
 
 
 def _refuse_overwriting(model: Path, npz: StrPath | None, outputs: Sequence[Path]) -> None:
-    """An ONNX file or an npz may be replaced by its own prepared form, which keeps all that it held."""
+    """Refuse an output path that is also an input.
+
+    An ONNX file or an npz may be replaced by its own prepared form, which keeps all that it held.
+    """
     replaceable = {model.resolve(): outputs[0] if _is_onnx(model) else None}
     if npz is not None:
         replaceable[Path(npz).expanduser().resolve()] = outputs[1]

@@ -1,4 +1,4 @@
-"""Writing what a proof leaves behind: the stamp, the samples and the reference."""
+"""Writing the results of prepare: the stamp, the samples and the reference."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from enginesmith.export.checking.range_check import Proven
-from enginesmith.export.checking.reference_runner import Answer
+from enginesmith.export.checking.range_check import CheckedGraph
+from enginesmith.export.checking.reference_runner import ReferenceRun
 from enginesmith.export.sources.base import Source
 from enginesmith_shared.formats.onnx_files import files_id
 from enginesmith_shared.formats.reference import ReferenceSample
@@ -24,7 +24,10 @@ _EXAMPLE_SECONDS, _PROBE_SECONDS = 0.2, 0.03
 
 
 def append_stamp(path: Path, signature: Signature, model_id: str | None) -> Stamp:
-    """Protobuf merges messages that follow one another, so the weights need not be written a second time."""
+    """Append the stamp to a saved ONNX file.
+
+    Protobuf merges messages that follow one another, so the weights need not be written a second time.
+    """
     weights = {file.name: sha256_file(file) for file in path.parent.iterdir() if file != path}
     stamp = Stamp(**dict(signature), model_id=model_id or files_id(sha256_file(path), weights))
     metadata: dict[str, str] = {}
@@ -36,10 +39,10 @@ def append_stamp(path: Path, signature: Signature, model_id: str | None) -> Stam
     return stamp
 
 
-def reference_samples(source: Source, proven: Proven) -> list[ReferenceSample]:
+def reference_samples(source: Source, checked: CheckedGraph) -> list[ReferenceSample]:
     """The frames, then the probes. A point that has an earlier sample's shapes is listed under its `also`."""
-    labelled = [(replace(frame, also=()), answer) for frame, answer in zip(source.frames, proven.frames, strict=True)]
-    for label, answer in proven.probes.items():
+    labelled = [(replace(frame, also=()), answer) for frame, answer in zip(source.frames, checked.frames, strict=True)]
+    for label, answer in checked.probes.items():
         probe = Sample(label, answer.inputs, probe=True)
         twin = next((number for number, (known, _) in enumerate(labelled) if known.shapes == probe.shapes), None)
         if twin is None:
@@ -49,7 +52,7 @@ def reference_samples(source: Source, proven: Proven) -> list[ReferenceSample]:
             labelled[twin] = replace(known, also=(*known.also, label)), its_answer
     return [
         ReferenceSample(
-            _in_engine_types(sample, proven.signature),
+            _in_engine_types(sample, checked.signature),
             answer.outputs,
             _latency(source, answer, _PROBE_SECONDS if number else _EXAMPLE_SECONDS),
         )
@@ -63,8 +66,11 @@ def _in_engine_types(sample: Sample, signature: Signature) -> Sample:
     )
 
 
-def _latency(source: Source, answer: Answer, seconds: float) -> Latency:
-    """A run that is too slow to repeat in `seconds` was timed once already, when it gave its answer."""
+def _latency(source: Source, answer: ReferenceRun, seconds: float) -> Latency:
+    """Time the source model on one sample.
+
+    A run that is too slow to repeat in `seconds` was timed once already, when it gave its answer.
+    """
     if answer.seconds > seconds:
         return Latency.of([answer.seconds * 1000])
     return time_on_host(

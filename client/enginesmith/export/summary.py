@@ -29,7 +29,7 @@ def summary(result: PrepareResult) -> str:
         f"with {_count(result.guards_checked, 'guard')} checked; worst relative L2 {result.worst_rel_l2:.1e}"
     )
     if result.skipped:
-        lines.append(f"not proven everywhere: {_count(len(result.skipped), 'probe')} skipped")
+        lines.append(f"not checked everywhere: {_count(len(result.skipped), 'probe')} skipped")
     lines += [f"samples: {', '.join(result.samples)}", *result.report]
     lines.append(f"wrote {result.onnx}, {result.npz} and {result.reference}")
     return "\n".join(lines)

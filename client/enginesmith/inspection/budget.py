@@ -6,7 +6,7 @@ import bisect
 import functools
 from collections.abc import Callable, Mapping
 
-from enginesmith.inspection.report import Budget
+from enginesmith.inspection.report import MemoryBudget
 from enginesmith_shared.analysis.records import MemoryPlan
 from enginesmith_shared.formats.signature import Signature, Step
 
@@ -34,7 +34,9 @@ class _Line:
         return next((valid for valid in range(size, low, -1) if valid in step), low)
 
 
-def planned_budget(signature: Signature, plan: MemoryPlan, budget: int, peak_of: Callable[[Sizes], int]) -> Budget:
+def planned_budget(
+    signature: Signature, plan: MemoryPlan, budget: int, peak_of: Callable[[Sizes], int]
+) -> MemoryBudget:
     @functools.cache
     def remembered(sizes: tuple[tuple[str, int], ...]) -> int:
         return peak_of(dict(sizes))
@@ -54,10 +56,10 @@ def planned_budget(signature: Signature, plan: MemoryPlan, budget: int, peak_of:
             found = largest({**plan.max.sizes, symbol: least}, plan.max.sizes)
             alone[symbol] = found[symbol] if found else None
     peak = remembered(tuple(sizes.items()))
-    return Budget(bytes=budget, sizes=sizes, peak=peak, whole_range_fits=False, alone=alone or None)
+    return MemoryBudget(bytes=budget, sizes=sizes, peak=peak, whole_range_fits=False, alone=alone or None)
 
 
-def interpolated_budget(signature: Signature, plan: MemoryPlan, budget: int) -> Budget:
+def interpolated_budget(signature: Signature, plan: MemoryPlan, budget: int) -> MemoryBudget:
     """With no graph to plan from, memory is taken to grow in a straight line between the recorded points."""
     if settled := _settled(plan, budget):
         return settled
@@ -68,13 +70,15 @@ def interpolated_budget(signature: Signature, plan: MemoryPlan, budget: int) -> 
         return low.peak + (high.peak - low.peak) * place // line.length
 
     place = line.last_fit(peak_at, budget) or 0
-    return Budget(bytes=budget, sizes=line.sizes(place), peak=peak_at(place), whole_range_fits=False, interpolated=True)
+    return MemoryBudget(
+        bytes=budget, sizes=line.sizes(place), peak=peak_at(place), whole_range_fits=False, interpolated=True
+    )
 
 
-def _settled(plan: MemoryPlan, budget: int) -> Budget | None:
+def _settled(plan: MemoryPlan, budget: int) -> MemoryBudget | None:
     """The answer where all of the range fits, or none of it."""
     if plan.min.peak > budget:
-        return Budget(bytes=budget, sizes=None, peak=plan.min.peak, whole_range_fits=False)
+        return MemoryBudget(bytes=budget, sizes=None, peak=plan.min.peak, whole_range_fits=False)
     if max(plan.opt.peak, plan.max.peak) <= budget:
-        return Budget(bytes=budget, sizes=plan.max.sizes, peak=plan.max.peak, whole_range_fits=True)
+        return MemoryBudget(bytes=budget, sizes=plan.max.sizes, peak=plan.max.peak, whole_range_fits=True)
     return None

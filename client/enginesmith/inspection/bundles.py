@@ -8,7 +8,7 @@ from pathlib import Path
 from enginesmith.inspection.budget import interpolated_budget
 from enginesmith.inspection.declared import in_python
 from enginesmith.inspection.report import Inspection, Output, inputs_of, profiles_of
-from enginesmith_shared.analysis.records import POINTS, Finding
+from enginesmith_shared.analysis.records import RANGE_POINTS, Finding
 from enginesmith_shared.errors import InputError
 from enginesmith_shared.formats.bundle import unpack_bundle
 from enginesmith_shared.formats.manifest import Manifest
@@ -31,7 +31,7 @@ def inspect_bundle(path: Path, target: Target | None, precision: Precision | Non
         inputs=inputs_of(manifest),
         outputs=tuple(_output(spec, manifest.profiles[0]) for spec in manifest.outputs),
         profiles=profiles_of(manifest),
-        memory={point: getattr(plan, point) for point in POINTS} if plan else None,
+        memory={point: getattr(plan, point) for point in RANGE_POINTS} if plan else None,
         unsized=plan.unsized if plan else (),
         builder_memory=manifest.builder_memory,
         budget=interpolated_budget(manifest, plan, budget) if plan and budget is not None else None,

@@ -12,7 +12,7 @@ from enginesmith.inspection.expressions import spell
 from enginesmith.inspection.parser import ask_parser
 from enginesmith.inspection.report import Axis, Input, Inspection, Output, inputs_of, profiles_of
 from enginesmith_shared.analysis.memory.plan import Planner
-from enginesmith_shared.analysis.records import POINTS
+from enginesmith_shared.analysis.records import RANGE_POINTS
 from enginesmith_shared.analysis.shapes.dims import Expr, substitute, symbols_in, to_expr
 from enginesmith_shared.analysis.shapes.inference import Inference, declared_inputs
 from enginesmith_shared.analysis.support.check import find_unsupported
@@ -54,7 +54,7 @@ def _with_ranges(planner: Planner, signature: Signature, budget: int | None) -> 
     inference = planner.inference
     uses = {}
     seen: _Seen = []
-    for point in POINTS:
+    for point in RANGE_POINTS:
         uses[point] = planner.use_at(signature, point)
         seen.append((uses[point].sizes, _output_shapes(inference)))
     plan = planner.plan(uses)
@@ -83,7 +83,7 @@ def _as_declared(file: OnnxFile, planner: Planner, budget: int | None) -> tuple[
     problem = f"the input {free[0]} has a free axis with no range" if free else None
     if problem and budget is not None:
         raise InputError(f"{problem}, so there is no size to hold against the budget", _GIVE_A_RANGE)
-    uses = dict.fromkeys(POINTS, planner.use(shapes, {}))
+    uses = dict.fromkeys(RANGE_POINTS, planner.use(shapes, {}))
     plan = planner.plan(uses)
     symbolic = _output_shapes(planner.inference)
     outputs = [
@@ -115,7 +115,10 @@ def _output_shapes(inference: Inference) -> dict[str, _Shape]:
 
 
 def _output(spec: OutputSpec, inferred: _Shape, ranges: Mapping[str, Range], seen: _Seen) -> Output:
-    """An expression is shown only if it gives the sizes that were found in numbers at min, opt and max."""
+    """Describe an output's shape in the input symbols.
+
+    An expression is shown only if it gives the sizes that were found in numbers at min, opt and max.
+    """
     known = inferred if inferred is not None else spec.shape
     if known is None:
         return Output(name=spec.name, dtype=spec.dtype, shape=None)

@@ -75,7 +75,7 @@ def _as_a_build_would(model: ir.Model, target: Target, precision: Precision) -> 
 
 
 def _replace_weights(model: ir.Model, folder: Path) -> None:
-    """The file of zeros is all a hole, so it takes neither disk nor time."""
+    """Point the weights at a sparse file of zeros, which takes no disk."""
     end = 0
 
     def stand_in(tensor: ir.TensorProtocol, value: ir.Value) -> ir.TensorProtocol:

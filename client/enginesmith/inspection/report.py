@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 
-from enginesmith_shared.analysis.records import Finding, MemoryUse, Point, UnsizedTensor
+from enginesmith_shared.analysis.records import Finding, MemoryUse, RangePoint, UnsizedTensor
 from enginesmith_shared.formats.manifest import MemoryFigures
 from enginesmith_shared.formats.records import Record
 from enginesmith_shared.formats.signature import Range, Signature, Step
@@ -40,7 +40,7 @@ class Profile(Record):
     inputs: tuple[Input, ...]
 
 
-class Budget(Record):
+class MemoryBudget(Record):
     bytes: int
     sizes: dict[str, int] | None
     """The largest that fit, with all symbols growing together from min through opt to max. None if min does not fit."""
@@ -59,12 +59,12 @@ class Inspection(Record):
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
     profiles: tuple[Profile, ...] = ()
-    memory: dict[Point, MemoryUse] | None
+    memory: dict[RangePoint, MemoryUse] | None
     """None for a bundle that records no plan."""
     unsized: tuple[UnsizedTensor, ...] = ()
     """What `memory` leaves out."""
     builder_memory: MemoryFigures | None = None
-    budget: Budget | None = None
+    budget: MemoryBudget | None = None
     unsupported: tuple[Finding, ...] | None = None
     """None unless a target was given."""
     checked_by: str | None = None

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from enginesmith.inspection.report import Axis, Budget, Inspection
+from enginesmith.inspection.report import Axis, Inspection, MemoryBudget
 from enginesmith.terminal import one_line, table
-from enginesmith_shared.analysis.records import Finding, MemoryUse, Point
+from enginesmith_shared.analysis.records import Finding, MemoryUse, RangePoint
 from enginesmith_shared.formats.signature import describe_sizes
 from enginesmith_shared.system.sizes import format_bytes
 
@@ -56,7 +56,7 @@ def _outputs(report: Inspection) -> Iterator[str]:
 
 
 def _memory(report: Inspection) -> Iterator[str]:
-    def row(point: Point, use: MemoryUse) -> tuple[str, ...]:
+    def row(point: RangePoint, use: MemoryUse) -> tuple[str, ...]:
         figures = map(format_bytes, (use.weights, use.activations, use.scratch, use.peak))
         return (point, describe_sizes(use.sizes) or "-", *figures)
 
@@ -87,7 +87,7 @@ def _unsized(report: Inspection) -> Iterator[str]:
         yield one_line(f"    {reason}: {cause}")
 
 
-def _budget(budget: Budget, is_lower_bound: bool) -> Iterator[str]:
+def _budget(budget: MemoryBudget, is_lower_bound: bool) -> Iterator[str]:
     limit, peak = format_bytes(budget.bytes), format_bytes(budget.peak)
     if budget.sizes is None:
         yield f"Nothing fits in {limit}: the smallest size needs {peak}."

@@ -47,7 +47,7 @@ def new_worker(server: str, broker_url: str, **flags: Any) -> Worker:
 
 
 def shared_broker() -> str | None:
-    """The broker through which a gateway rings workers in other processes, if one is set."""
+    """The broker through which a gateway notifies workers in other processes, if one is set."""
     url = environment.text("BROKER_URL")
     if url is None or url.startswith(MEMORY_BROKER):
         return None

@@ -57,7 +57,10 @@ class Submission:
         return self._post(connection)
 
     def _from_cache(self, connection: Connection) -> Job | None:
-        """A model with weight files misses at first, since nothing was ever built from its ONNX without them."""
+        """The job for a cache hit, or None.
+
+        A model with weight files misses at first, since nothing was ever built from its ONNX without them.
+        """
         if not self._request.external_data and (job := self._if_cached(connection)):
             return job
         if not self._weights:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from enginesmith_runtime.runner import Budget, Feeds, Layer, closed_error
+from enginesmith_runtime.runner import Feeds, Layer, TimingBudget, closed_error
 from enginesmith_shared.errors import ExecutionError
 from enginesmith_shared.formats.npz import Arrays
 from enginesmith_shared.system.extras import require
@@ -19,8 +19,8 @@ _NODE_EVENT = "_kernel_time"
 
 
 class CpuRunner:
-    example_budget = Budget(warm_up_seconds=0.05, seconds=0.3, min_runs=5, max_runs=200)
-    probe_budget = Budget(warm_up_seconds=0, seconds=0.15, min_runs=3, max_runs=100)
+    example_budget = TimingBudget(warm_up_seconds=0.05, seconds=0.3, min_runs=5, max_runs=200)
+    probe_budget = TimingBudget(warm_up_seconds=0, seconds=0.15, min_runs=3, max_runs=100)
 
     def __init__(self, path: Path, threads: int | None) -> None:
         self._ort = require("onnxruntime", "cpu")
@@ -39,11 +39,14 @@ class CpuRunner:
             outputs[name] = outputs[name].copy()
         return outputs
 
-    def time(self, feeds: Feeds, profile: int, budget: Budget) -> Latency:
+    def time(self, feeds: Feeds, profile: int, budget: TimingBudget) -> Latency:
         return time_on_host(lambda: self._call(self._session, feeds), **vars(budget))
 
     def profile_layers(self, feeds: Feeds, profile: int, runs: int) -> list[Layer]:
-        """Profiling cannot be turned on later and slows every run, so it takes a session of its own."""
+        """Time each node.
+
+        Profiling cannot be turned on later and slows every run, so it takes a session of its own.
+        """
         with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:
             session = self._open(profile_prefix=f"{folder}/profile")
             for _ in range(1 + runs):

@@ -18,7 +18,10 @@ _RENAMED = "__"
 
 
 class Execution:
-    """The stream must be idle at `bind`, and is idle again after `results`."""
+    """One execution context with its bound tensors.
+
+    The stream must be idle at `bind`, and is idle again after `results`.
+    """
 
     def __init__(
         self, plan: Plan, stream: Stream, tensors: Sequence[Tensor], *, cuda_graphs: bool, specialise_now: bool = False

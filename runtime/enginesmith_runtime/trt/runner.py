@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from enginesmith_runtime.runner import Budget, DeviceArray, Feeds, Layer, closed_error
+from enginesmith_runtime.runner import DeviceArray, Feeds, Layer, TimingBudget, closed_error
 from enginesmith_runtime.trt.callbacks import layer_profiler
 from enginesmith_runtime.trt.cuda import Driver
 from enginesmith_runtime.trt.execution import Execution
@@ -31,10 +31,13 @@ _RUNS_IN_FLIGHT = 2
 
 
 class TensorRTRunner:
-    """Has one execution context at a time, since each holds memory for the largest shapes. Calls take turns."""
+    """Runs a TensorRT plan.
 
-    example_budget = Budget(warm_up_seconds=0.2, seconds=3, min_runs=10, max_runs=100_000)  # trtexec's defaults
-    probe_budget = Budget(warm_up_seconds=0.2, seconds=0.5, min_runs=10, max_runs=100_000)
+    Has one execution context at a time, since each holds memory for the largest shapes. Calls take turns.
+    """
+
+    example_budget = TimingBudget(warm_up_seconds=0.2, seconds=3, min_runs=10, max_runs=100_000)  # trtexec's defaults
+    probe_budget = TimingBudget(warm_up_seconds=0.2, seconds=0.5, min_runs=10, max_runs=100_000)
 
     def __init__(self, backend: Backend, path: Path, *, gpu: int, cuda_graphs: bool) -> None:
         self._lock = threading.Lock()
@@ -63,18 +66,18 @@ class TensorRTRunner:
         )
 
     def run(self, feeds: Feeds, profile: int) -> Arrays:
-        with self._turn():
+        with self._exclusive():
             execution = self._execution or self._replace_execution(cuda_graphs=self._cuda_graphs)
             execution.bind(feeds, profile)
             execution.launch()
             return execution.results()
 
     def download(self, array: DeviceArray) -> Array:
-        with self._turn():
+        with self._exclusive():
             return self._stream.download(array)
 
-    def time(self, feeds: Feeds, profile: int, budget: Budget) -> Latency:
-        with self._turn():
+    def time(self, feeds: Feeds, profile: int, budget: TimingBudget) -> Latency:
+        with self._exclusive():
             execution = self._execution
             if execution is None or (self._plan.is_rtx and not execution.specialise_now):
                 execution = self._replace_execution(cuda_graphs=self._cuda_graphs, specialise_now=True)
@@ -85,9 +88,12 @@ class TensorRTRunner:
             return Latency.of(_take(runs, budget.seconds, budget.min_runs, budget.max_runs))
 
     def profile_layers(self, feeds: Feeds, profile: int, runs: int) -> list[Layer]:
-        """A profiler makes every run synchronous and sees nothing inside a graph, so it gets a context of its own."""
+        """Time each layer.
+
+        A profiler makes every run synchronous and sees nothing inside a graph, so it gets a context of its own.
+        """
         milliseconds: defaultdict[str, float] = defaultdict(float)
-        with self._turn():
+        with self._exclusive():
             execution = self._replace_execution(cuda_graphs=False, specialise_now=True)
             try:
                 execution.bind(feeds, profile)
@@ -119,7 +125,7 @@ class TensorRTRunner:
             self.close()
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _exclusive(self) -> Iterator[None]:
         """Sole use of the GPU objects. The stream is left idle whatever happens, so buffers can be reused."""
         with self._lock:
             if not self._open:

@@ -48,7 +48,10 @@ class Buffer:
 
 
 class Stream:
-    """Every method but `close` must be called inside `current()`."""
+    """A CUDA stream, with the memory and events that it owns.
+
+    Every method but `close` must be called inside `current()`.
+    """
 
     def __init__(self, driver: Driver, gpu: int) -> None:
         self.driver = driver

@@ -21,7 +21,10 @@ _DTYPES = {
 
 
 class Tensor:
-    """`shape` and `address` are those of the latest run. A -1 in `shape` is a size that is not known yet."""
+    """An engine's input or output, with its buffers.
+
+    `shape` and `address` are those of the latest run. A -1 in `shape` is a size that is not known yet.
+    """
 
     def __init__(self, plan: Plan, stream: Stream, name: str) -> None:
         engine, trt = plan.engine, plan.trt

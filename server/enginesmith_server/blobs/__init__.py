@@ -1,1 +1,1 @@
-"""Files named by their SHA-256: the stores that hold them, and the vault that keeps them true to their names."""
+"""Files named by their SHA-256: the stores that hold them, and the service that checks them."""

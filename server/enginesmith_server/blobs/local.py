@@ -70,8 +70,8 @@ class LocalStore(Store):
     def ping(self) -> None:
         self._staging.mkdir(parents=True, exist_ok=True)
 
-    def lend(self, name: str, path: Path) -> None:
+    def link_or_copy(self, name: str, path: Path) -> None:
         try:
             path.symlink_to(self.path(name).absolute())
         except OSError:  # Windows keeps links for administrators
-            super().lend(name, path)
+            super().link_or_copy(name, path)

@@ -14,7 +14,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from enginesmith_server.blobs.store import Store, Stored
-from enginesmith_server.errors import Refusal, storage_full
+from enginesmith_server.errors import ApiError, storage_full
 from enginesmith_shared.errors import InputError
 from enginesmith_shared.protocol.rest import UploadTicket
 from enginesmith_shared.system.files import CHUNK_BYTES
@@ -97,7 +97,10 @@ class S3Store(Store):
         return self._sign("get_object", **self._blob(name), ResponseContentDisposition=disposition)
 
     def upload_ticket(self, name: str, size: int) -> UploadTicket:
-        """The address takes only this size, and on stores that check it, only this hash."""
+        """A presigned address to upload to.
+
+        The address takes only this size, and on stores that check it, only this hash.
+        """
         if size > SINGLE_PUT_BYTES:
             return UploadTicket(url=None)
         checksum = base64.b64encode(bytes.fromhex(name)).decode()
@@ -149,7 +152,7 @@ class S3Store(Store):
                 raise FileNotFoundError(str(error)) from error
             if code in ("XMinioStorageFull", "QuotaExceeded", "XMinioAdminBucketQuotaExceeded"):
                 raise storage_full() from error
-            raise Refusal(
+            raise ApiError(
                 "unavailable",
                 f"the gateway cannot use its bucket {self._bucket}: {error}",
                 "check ENGINESMITH_STORE_URL and the AWS_ settings of the gateway",

@@ -1,8 +1,8 @@
-"""Keeps each blob true to its name.
+"""Checks each blob against its SHA-256.
 
 Bytes become a blob only after the gateway has hashed them. The `blobs` table remembers which revision of the stored
 file that was, so a file that has changed since is hashed again, and dropped if it is damaged. Uploading or building it
-again then heals it.
+again restores it.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from enginesmith_server.blobs.local import LocalStore
 from enginesmith_server.blobs.store import Store, Stored
 from enginesmith_server.db.database import Database, Transaction
 from enginesmith_server.db.tables import blobs
-from enginesmith_server.errors import Refusal, require_at_most
+from enginesmith_server.errors import ApiError, require_at_most
 from enginesmith_server.log import log
 from enginesmith_server.settings import Settings
 from enginesmith_shared.errors import InputError
@@ -44,14 +44,14 @@ def open_store(settings: Settings) -> Store:
     )
 
 
-class Vault:
+class BlobService:
     def __init__(self, database: Database, store: Store, settings: Settings) -> None:
         self.store = store
         self._database = database
         self._settings = settings
 
-    def size_of(self, sha256: str, *, distrust: bool = False) -> int | None:
-        """The size of a sound blob, which counts as a use of it. `distrust` hashes even a file that looks unchanged."""
+    def size_of(self, sha256: str, *, rehash: bool = False) -> int | None:
+        """The size of a sound blob, which counts as a use of it. `rehash` hashes even a file that looks unchanged."""
         stored = self.store.stat(sha256)
         if not stored:
             return None
@@ -59,7 +59,7 @@ class Vault:
             entry = sql.execute(select(blobs).where(blobs.c.sha256 == sha256)).first()
         if entry and entry.used_at is None:
             return None
-        if entry and entry.revision == stored.revision and not distrust:
+        if entry and entry.revision == stored.revision and not rehash:
             fresh = self._database.now() - entry.used_at < self._settings.retention_grace_seconds / 100
             if fresh:
                 return stored.size
@@ -82,17 +82,17 @@ class Vault:
                     self.reserve(sha256, upload.size)
                 self.store.settle_direct_upload(sha256, upload, accept=found == sha256)
                 _require_match(sha256, found)
-                self.vouch_for(sha256)
+                self.mark_verified(sha256)
                 return
         if self.size_of(sha256) is None:
-            raise Refusal("not_found", f"nothing was uploaded for {sha256}", "PUT the file to the ticket's url first")
+            raise ApiError("not_found", f"nothing was uploaded for {sha256}", "PUT the file to the ticket's url first")
 
     def reserve(self, sha256: str, size: int) -> None:
         """Enter a blob before its file appears, so that retention neither removes the file nor loses sight of it."""
         if not self._enter(sha256, size, None):
-            raise Refusal("unavailable", f"an expired copy of {sha256} is being removed", "try again")
+            raise ApiError("unavailable", f"an expired copy of {sha256} is being removed", "try again")
 
-    def vouch_for(self, sha256: str) -> None:
+    def mark_verified(self, sha256: str) -> None:
         if stored := self.store.stat(sha256):
             self._enter(sha256, stored.size, stored.revision)
 
@@ -120,18 +120,18 @@ class Vault:
 class Upload:
     """A file on its way through the gateway. Every method blocks, and `close` discards what was not finished."""
 
-    def __init__(self, vault: Vault, sha256: str, declared_size: int) -> None:
-        vault.check_size(declared_size)
-        self._vault = vault
+    def __init__(self, blobs: BlobService, sha256: str, declared_size: int) -> None:
+        blobs.check_size(declared_size)
+        self._blobs = blobs
         self._sha256 = sha256
         self._digest = hashlib.sha256()
         self._size = 0
         self._stack = ExitStack()
-        self._file = self._stack.enter_context(vault.store.stage(declared_size))
+        self._file = self._stack.enter_context(blobs.store.stage(declared_size))
 
     def write(self, chunks: list[bytes]) -> None:
         self._size += sum(map(len, chunks))
-        self._vault.check_size(self._size)
+        self._blobs.check_size(self._size)
         for chunk in chunks:
             self._digest.update(chunk)
             self._file.write(chunk)
@@ -139,9 +139,9 @@ class Upload:
     def finish(self) -> None:
         self._file.flush()
         _require_match(self._sha256, self._digest.hexdigest())
-        self._vault.reserve(self._sha256, self._size)
-        self._vault.store.publish(self._file, self._sha256)
-        self._vault.vouch_for(self._sha256)
+        self._blobs.reserve(self._sha256, self._size)
+        self._blobs.store.publish(self._file, self._sha256)
+        self._blobs.mark_verified(self._sha256)
 
     def close(self) -> None:
         self._stack.close()
@@ -161,7 +161,7 @@ def _hash(chunks: Iterable[bytes]) -> str:
 
 def _require_match(sha256: str, found: str) -> None:
     if found != sha256:
-        raise Refusal(
+        raise ApiError(
             "hash_mismatch",
             f"the uploaded bytes have SHA-256 {found}, not {sha256}",
             "the file changed or was cut on its way; hash it and send it again",

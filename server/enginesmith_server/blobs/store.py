@@ -1,4 +1,4 @@
-"""What the vault asks of a place that keeps files."""
+"""The interface of a blob store."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Store(ABC):
     def ping(self) -> None:
         """Raise unless the store can be used."""
 
-    def lend(self, name: str, path: Path) -> None:
+    def link_or_copy(self, name: str, path: Path) -> None:
         """Make the file readable at `path`."""
         with path.open("wb") as file:
             file.writelines(self.read(name))

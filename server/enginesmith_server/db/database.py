@@ -21,7 +21,7 @@ from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, mak
 from sqlalchemy.exc import ArgumentError
 
 from enginesmith_server.db.tables import service
-from enginesmith_server.errors import Refusal
+from enginesmith_server.errors import ApiError
 from enginesmith_server.settings import Settings
 from enginesmith_shared.errors import InputError
 
@@ -57,7 +57,7 @@ class Database:
         self._reading = self.engine if self.file else self.engine.execution_options(isolation_level="AUTOCOMMIT")
         self.on_change: Callable[[], None] = lambda: None
         """Called after a commit that changed a job or a log."""
-        self._turn = threading.Lock()  # threads queue here, since SQLite's own wait polls
+        self._write_mutex = threading.Lock()  # threads queue here, since SQLite's own wait polls
         self._clock_offset = 0.0
 
     def now(self) -> float:
@@ -70,8 +70,8 @@ class Database:
 
     @contextmanager
     def write(self) -> Iterator[Transaction]:
-        if not self._turn.acquire(timeout=LOCK_SECONDS):
-            raise Refusal("unavailable", "the gateway's database is not answering", "try again")
+        if not self._write_mutex.acquire(timeout=LOCK_SECONDS):
+            raise ApiError("unavailable", "the gateway's database is not answering", "try again")
         try:
             with self.engine.begin() as sql:
                 self._lock(sql)
@@ -79,7 +79,7 @@ class Database:
                 yield transaction
                 self._count_changes(transaction)
         finally:
-            self._turn.release()
+            self._write_mutex.release()
         for call in transaction.afterwards:
             call()
 
@@ -148,7 +148,10 @@ def _sqlite_engine(url: URL, file: Path) -> Engine:
 
 
 def _use_write_ahead_log(connection: sqlite3.Connection, record: object) -> None:
-    """In this mode readers never wait. SQLite's busy timeout does not cover the switch to it."""
+    """Switch SQLite to its write-ahead log.
+
+    In this mode readers never wait. SQLite's busy timeout does not cover the switch to it.
+    """
     deadline = time.monotonic() + LOCK_SECONDS
     while True:
         try:

@@ -13,7 +13,10 @@ from enginesmith_server.db.database import LOCK_SECONDS, Database
 
 
 class Lookups:
-    """SQLite answers in microseconds and its readers never wait, so it is asked directly; a server, from a thread."""
+    """Runs single-row queries for the event loop.
+
+    SQLite answers in microseconds and its readers never wait, so it is asked directly; a server, from a thread.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database = database

@@ -16,7 +16,7 @@ from enginesmith_shared.formats.records import require_known_version
 VERSION = 1
 """The format version of the database, which is also the Alembic revision of the newest migration."""
 MIGRATIONS = Path(__file__).with_name("migrations")
-_alembic_turn = threading.Lock()  # Alembic keeps the running migration in module globals
+_alembic_lock = threading.Lock()  # Alembic keeps the running migration in module globals
 
 
 def open_database(settings: Settings) -> Database:
@@ -48,7 +48,7 @@ def _migrate(database: Database) -> None:
     from alembic import command
     from alembic.config import Config
 
-    with _alembic_turn, database.write() as transaction:
+    with _alembic_lock, database.write() as transaction:
         config = Config(attributes={"connection": transaction.sql})
         config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
         command.upgrade(config, "head")

@@ -8,13 +8,13 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, select
 
-from enginesmith_server.blobs.service import Vault
+from enginesmith_server.blobs.service import BlobService
 from enginesmith_server.db.database import Database, Transaction, as_datetime, key_of, storable
 from enginesmith_server.db.tables import builds, timing_caches, workers
-from enginesmith_server.errors import Refusal, blobs_missing
-from enginesmith_server.fleet.notifier import Doorbell
-from enginesmith_server.fleet.registry import Offer, Roster
-from enginesmith_server.fleet.scope import Circle
+from enginesmith_server.errors import ApiError, blobs_missing
+from enginesmith_server.fleet.notifier import WorkerNotifier
+from enginesmith_server.fleet.registry import WorkerCapability, WorkerRegistry
+from enginesmith_server.fleet.scope import Scope
 from enginesmith_server.jobs import transitions
 from enginesmith_server.jobs.build_logs import append_log
 from enginesmith_server.jobs.records import change_job, waiting_jobs
@@ -28,21 +28,21 @@ from enginesmith_shared.protocol.workers import Announcement, Claim, Finish, Hea
 class Dispatch:
     settings: Settings
     database: Database
-    vault: Vault
-    doorbell: Doorbell
-    circle: Circle
+    blobs: BlobService
+    notifier: WorkerNotifier
+    scope: Scope
 
     def announce(self, announcement: Announcement) -> Terms:
         with self.database.write() as transaction:
             transaction.put(
                 workers,
                 name=announcement.name,
-                circle=self.circle.id,
+                circle=self.scope.id,
                 announcement=announcement.model_dump_json(),
-                **self._sign_of_life(transaction),
+                **self._liveness(transaction),
             )
         with self.database.read() as sql:
-            waiting = self._next_build(sql, Roster(sql, self.circle.id), announcement.name)
+            waiting = self._next_build(sql, WorkerRegistry(sql, self.scope.id), announcement.name)
         return Terms(lease_seconds=self.settings.lease_seconds, work_waiting=waiting is not None)
 
     def leave(self, worker: str) -> None:
@@ -52,16 +52,16 @@ class Dispatch:
             for build in held:
                 transitions.requeue(transaction, build, f"worker {worker} stopped")
         if held:
-            self.ring_idle_workers()
+            self.notify_idle_workers()
 
     def claim(self, claim: Claim) -> Lease | None:
         with self.database.write() as transaction:
-            sign_of_life = workers.update().where(workers.c.name == claim.worker, workers.c.circle == self.circle.id)
-            if not transaction.sql.execute(sign_of_life.values(self._sign_of_life(transaction))).rowcount:
-                raise Refusal("unknown_worker", f"worker {claim.worker} has not announced itself", "announce it first")
+            liveness = workers.update().where(workers.c.name == claim.worker, workers.c.circle == self.scope.id)
+            if not transaction.sql.execute(liveness.values(self._liveness(transaction))).rowcount:
+                raise ApiError("unknown_worker", f"worker {claim.worker} has not announced itself", "announce it first")
             this_lease = (builds.c.worker == claim.worker, builds.c.lease_key == key_of(claim.token))
             if not running_builds(transaction, *this_lease):
-                found = self._next_build(transaction.sql, Roster(transaction.sql, self.circle.id), claim.worker)
+                found = self._next_build(transaction.sql, WorkerRegistry(transaction.sql, self.scope.id), claim.worker)
                 if not found:
                     return None
                 self._start(transaction, *found, claim.token)
@@ -74,7 +74,7 @@ class Dispatch:
             attempt=build.attempts,
             lease_seconds=self.settings.lease_seconds,
             spec=BuildSpec.model_validate_json(build.spec),
-            timing_cache=timing_cache if timing_cache and not self.vault.missing([timing_cache]) else None,
+            timing_cache=timing_cache if timing_cache and not self.blobs.missing([timing_cache]) else None,
         )
 
     def heartbeat(self, build_id: str, beat: Heartbeat) -> None:
@@ -89,8 +89,8 @@ class Dispatch:
             if _leased_build(sql, build_id, finish.token).state != JobState.RUNNING:
                 return
         if not finish.error and not (finish.artifact and finish.report):
-            raise Refusal("invalid_request", "a finish needs an artifact and a report, or an error")
-        if finish.artifact and self.vault.size_of(finish.artifact.sha256) != finish.artifact.size:
+            raise ApiError("invalid_request", "a finish needs an artifact and a report, or an error")
+        if finish.artifact and self.blobs.size_of(finish.artifact.sha256) != finish.artifact.size:
             raise blobs_missing([finish.artifact.sha256])
         with self.database.write() as transaction:
             build = _leased_build(transaction.sql, build_id, finish.token)
@@ -98,19 +98,24 @@ class Dispatch:
                 self._record(transaction, build, finish)
                 self._conclude(transaction, build, finish)
         if finish.retry:
-            self.ring_idle_workers()
+            self.notify_idle_workers()
 
-    def ring_idle_workers(self) -> None:
-        """Ring once for each idle worker that a queued build is waiting for."""
+    def notify_idle_workers(self) -> None:
+        """Send one notification for each idle worker that a queued build is waiting for."""
         with self.database.read() as sql:
-            roster = Roster(sql, self.circle.id)
+            registry = WorkerRegistry(sql, self.scope.id)
             busy = set(sql.scalars(select(builds.c.worker).where(builds.c.state == JobState.RUNNING.value)))
-            queue = self._queue(sql, {offer.terms.target for offer in roster.offers() if offer.worker not in busy})
-        rung: Counter[str] = Counter()
+            queue = self._queue(
+                sql,
+                {capability.terms.target for capability in registry.capabilities() if capability.worker not in busy},
+            )
+        notified: Counter[str] = Counter()
         for build in queue:
-            if rung[build.target] < sum(offer.worker not in busy for offer in _takers(roster, build)):
-                rung[build.target] += 1
-                self.doorbell.ring(build.target, build.job_id)
+            if notified[build.target] < sum(
+                capability.worker not in busy for capability in _eligible_workers(registry, build)
+            ):
+                notified[build.target] += 1
+                self.notifier.notify(build.target, build.job_id)
 
     def _queue(self, sql: Connection, targets: set[str]) -> list[Row[Any]]:
         """The queued builds for `targets`, the most urgent first."""
@@ -118,27 +123,31 @@ class Dispatch:
         query = select(
             column.id, column.job_id, column.target, column.has_samples, column.memory_floor, column.attempts
         )
-        queued = (column.state == JobState.QUEUED.value, column.target.in_(targets), self.circle.wanted_builds())
+        queued = (column.state == JobState.QUEUED.value, column.target.in_(targets), self.scope.wanted_builds())
         return list(sql.execute(query.where(*queued).order_by(column.priority.desc(), column.created_at)))
 
-    def _next_build(self, sql: Connection, roster: Roster, worker: str) -> tuple[Row[Any], Offer] | None:
-        for build in self._queue(sql, {offer.terms.target for offer in roster.offers() if offer.worker == worker}):
-            for offer in _takers(roster, build):
-                if offer.worker == worker:
-                    return build, offer
+    def _next_build(
+        self, sql: Connection, registry: WorkerRegistry, worker: str
+    ) -> tuple[Row[Any], WorkerCapability] | None:
+        for build in self._queue(
+            sql, {capability.terms.target for capability in registry.capabilities() if capability.worker == worker}
+        ):
+            for capability in _eligible_workers(registry, build):
+                if capability.worker == worker:
+                    return build, capability
         return None
 
-    def _start(self, transaction: Transaction, build: Row[Any], offer: Offer, token: str) -> None:
+    def _start(self, transaction: Transaction, build: Row[Any], capability: WorkerCapability, token: str) -> None:
         attempts = build.attempts + 1
         update_build(
             transaction,
             build.id,
             state=JobState.RUNNING.value,
             attempts=attempts,
-            worker=offer.worker,
-            circle=self.circle.id,
-            builder=offer.terms.builder,
-            toolchain=offer.toolchain,
+            worker=capability.worker,
+            circle=self.scope.id,
+            builder=capability.terms.builder,
+            toolchain=capability.toolchain,
             lease_key=key_of(token),
             lease_ends_at=transaction.now + self.settings.lease_seconds,
             started_at=transaction.now,
@@ -149,10 +158,10 @@ class Dispatch:
                 transaction,
                 job,
                 "started",
-                f"on {offer.worker}",
+                f"on {capability.worker}",
                 state=JobState.RUNNING,
                 attempts=attempts,
-                worker=offer.worker,
+                worker=capability.worker,
                 started_at=job.started_at or as_datetime(transaction.now),
             )
 
@@ -168,7 +177,7 @@ class Dispatch:
             attempt_log_lines=max(build.attempt_log_lines, beat.log_offset + len(beat.log)),
         )
         transaction.sql.execute(
-            workers.update().where(workers.c.name == build.worker).values(self._sign_of_life(transaction))
+            workers.update().where(workers.c.name == build.worker).values(self._liveness(transaction))
         )
         if stage != build.stage:
             for job in waiting_jobs(transaction.sql, build.id):
@@ -184,12 +193,12 @@ class Dispatch:
         elif finish.artifact and finish.report:
             transitions.succeed(transaction, build, finish.artifact, finish.report)
 
-    def _sign_of_life(self, transaction: Transaction) -> dict[str, float]:
+    def _liveness(self, transaction: Transaction) -> dict[str, float]:
         return {"seen_at": transaction.now, "live_until": transaction.now + self.settings.lease_seconds}
 
 
-def _takers(roster: Roster, build: Row[Any]) -> list[Offer]:
-    return roster.takers(build.target, has_samples=build.has_samples, memory_floor=build.memory_floor)
+def _eligible_workers(registry: WorkerRegistry, build: Row[Any]) -> list[WorkerCapability]:
+    return registry.eligible_workers(build.target, has_samples=build.has_samples, memory_floor=build.memory_floor)
 
 
 def _leased_build(sql: Connection, build_id: str, token: str) -> Row[Any]:
@@ -202,5 +211,5 @@ def _leased_build(sql: Connection, build_id: str, token: str) -> Row[Any]:
     return build
 
 
-def _lease_lost() -> Refusal:
-    return Refusal("lease_lost", "the lease has run out, or the build was cancelled", "stop building it")
+def _lease_lost() -> ApiError:
+    return ApiError("lease_lost", "the lease has run out, or the build was cancelled", "stop building it")

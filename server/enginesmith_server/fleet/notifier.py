@@ -1,4 +1,4 @@
-"""Telling workers through Celery that there is work. A ring may be lost: the sweeper repeats it."""
+"""Notifies workers of new jobs through Celery. A notification may be lost: the sweeper repeats it."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ _SCHEMES = ("memory", "redis", "rediss", "redis+socket", "sentinel")
 _BACKLOG = 1000
 
 
-class Doorbell:
-    """Rings from a thread of its own, so a slow or frozen broker never holds up a request."""
+class WorkerNotifier:
+    """Publishes from a thread of its own, so a slow or frozen broker never holds up a request."""
 
     def __init__(self, broker_url: str) -> None:
         if broker_url.partition("://")[0] not in _SCHEMES:
             raise InputError("ENGINESMITH_BROKER_URL is not a Redis URL", "write redis://:PASSWORD@HOST:6379/0")
         self.working = True
-        """False from a ring that failed until one that goes through."""
+        """False from a notification that failed until one that goes through."""
         self._broker_url = broker_url
         self._pending: deque[tuple[str, str]] = deque(maxlen=_BACKLOG)
         self._wake = threading.Event()
@@ -29,13 +29,13 @@ class Doorbell:
         self._celery: Any = None
 
     def start(self) -> None:
-        threading.Thread(target=self._run, name="doorbell", daemon=True).start()
+        threading.Thread(target=self._run, name="notifier", daemon=True).start()
 
     def stop(self) -> None:
         self._stopped = True
         self._wake.set()
 
-    def ring(self, target: str, job_id: str) -> None:
+    def notify(self, target: str, job_id: str) -> None:
         self._pending.append((target, job_id))
         self._wake.set()
 

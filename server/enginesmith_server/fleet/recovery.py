@@ -6,7 +6,7 @@ from sqlalchemy import case, select
 
 from enginesmith_server.db.database import Transaction
 from enginesmith_server.db.tables import builds, service, workers
-from enginesmith_server.fleet.scope import Circle
+from enginesmith_server.fleet.scope import Scope
 from enginesmith_server.jobs.transitions import requeue, retry_or_fail, running_builds
 from enginesmith_server.settings import Settings
 from enginesmith_shared.protocol.rest import JobError, JobState
@@ -16,9 +16,9 @@ def sweep_seconds(settings: Settings) -> float:
     return min(settings.lease_seconds / 8, 2)
 
 
-def recover(transaction: Transaction, settings: Settings, circle: Circle) -> None:
+def recover(transaction: Transaction, settings: Settings, scope: Scope) -> None:
     _discount_outage(transaction, settings)
-    _clear_ended_circles(transaction, circle)
+    _clear_ended_scopes(transaction, scope)
     for build in running_builds(transaction, builds.c.lease_ends_at < transaction.now):
         error = JobError(
             code="worker_lost",
@@ -29,7 +29,10 @@ def recover(transaction: Transaction, settings: Settings, circle: Circle) -> Non
 
 
 def _discount_outage(transaction: Transaction, settings: Settings) -> None:
-    """While no gateway was sweeping, none could take a heartbeat either, so that time is not held against workers."""
+    """Extend leases by the time in which no gateway ran.
+
+    While no gateway was sweeping, none could take a heartbeat either, so that time is not held against workers.
+    """
     sql = transaction.sql
     watched_at = sql.execute(select(service.c.watched_at)).scalar_one()
     outage = transaction.now - watched_at
@@ -45,9 +48,9 @@ def _discount_outage(transaction: Transaction, settings: Settings) -> None:
     sql.execute(service.update().values(watched_at=transaction.now))
 
 
-def _clear_ended_circles(transaction: Transaction, circle: Circle) -> None:
+def _clear_ended_scopes(transaction: Transaction, scope: Scope) -> None:
     for other in transaction.sql.scalars(select(workers.c.circle).distinct()).all():
-        if circle.has_ended(other):
+        if scope.has_ended(other):
             for build in running_builds(transaction, builds.c.circle == other):
                 requeue(transaction, build, "the command that was building it ended")
             transaction.sql.execute(workers.delete().where(workers.c.circle == other))

@@ -21,7 +21,7 @@ class Worker:
 
 
 @dataclass(frozen=True)
-class Offer:
+class WorkerCapability:
     """One worker's readiness to build for one target."""
 
     worker: str
@@ -41,39 +41,41 @@ class Offer:
         return self.terms.memory_bytes is None or self.terms.memory_bytes >= memory_bytes
 
 
-class Roster:
-    """A circle's workers at one moment, the most recently seen first."""
+class WorkerRegistry:
+    """A scope's workers at one moment, the most recently seen first."""
 
-    def __init__(self, sql: Connection, circle: str) -> None:
+    def __init__(self, sql: Connection, scope: str) -> None:
         # Measured against the last sweep rather than the clock, so that nobody lapses while no gateway runs.
         live = workers.c.live_until > select(service.c.watched_at).scalar_subquery()
-        query = select(workers.c.announcement, workers.c.seen_at, live).where(workers.c.circle == circle)
+        query = select(workers.c.announcement, workers.c.seen_at, live).where(workers.c.circle == scope)
         rows = sql.execute(query.order_by(workers.c.seen_at.desc()))
         self.workers = [Worker(_parse(text), seen_at, bool(is_live)) for text, seen_at, is_live in rows]
         self._ready = [worker for worker in self.workers if worker.live and not worker.announcement.draining]
-        self._offers: dict[str | None, list[Offer]] = {}
+        self._capabilities: dict[str | None, list[WorkerCapability]] = {}
 
-    def offers(self, target: str | None = None) -> list[Offer]:
+    def capabilities(self, target: str | None = None) -> list[WorkerCapability]:
         """Those of workers that would start a build now or once they are free."""
-        if target not in self._offers:
-            self._offers[target] = _offers(self._ready, target)
-        return self._offers[target]
+        if target not in self._capabilities:
+            self._capabilities[target] = _capabilities(self._ready, target)
+        return self._capabilities[target]
 
-    def takers(self, target: str, *, has_samples: bool, memory_floor: int) -> list[Offer]:
+    def eligible_workers(self, target: str, *, has_samples: bool, memory_floor: int) -> list[WorkerCapability]:
         """A build with samples goes to a worker that can run them, as long as there is one."""
-        fitting = [offer for offer in self.offers(target) if offer.holds(memory_floor)]
-        measuring = [offer for offer in fitting if offer.has_device]
+        fitting = [capability for capability in self.capabilities(target) if capability.holds(memory_floor)]
+        measuring = [capability for capability in fitting if capability.has_device]
         return measuring if has_samples and measuring else fitting
 
     def toolchains(self, target: str, *, has_samples: bool, memory_floor: int) -> set[str]:
         """Whose result may stand in for a new build: those who would get it, else whoever served the target last."""
-        offers = self.takers(target, has_samples=has_samples, memory_floor=memory_floor) or self.offers(target)
-        return {offer.toolchain for offer in offers or _offers(self.workers, target)[:1]}
+        capabilities = self.eligible_workers(
+            target, has_samples=has_samples, memory_floor=memory_floor
+        ) or self.capabilities(target)
+        return {capability.toolchain for capability in capabilities or _capabilities(self.workers, target)[:1]}
 
 
-def _offers(among: list[Worker], target: str | None) -> list[Offer]:
+def _capabilities(among: list[Worker], target: str | None) -> list[WorkerCapability]:
     return [
-        Offer(worker.announcement.name, worker.announcement.version, terms)
+        WorkerCapability(worker.announcement.name, worker.announcement.version, terms)
         for worker in among
         for terms in worker.announcement.targets
         if target in (None, terms.target)

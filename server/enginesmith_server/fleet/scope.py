@@ -1,7 +1,8 @@
 """Which workers and builds a gateway deals with.
 
-The gateways of a fleet form one circle. Each embedded gateway is a circle of its own, since it lives only as long as
-one command and may share its database with others: its worker builds only what that command is waiting for.
+The gateways of a fleet share one scope. Each embedded gateway has its own, since it lives only as long as one command
+and may share its database with others: its worker builds only what that command is waiting for. The database stores a
+scope's id in the columns named `circle`.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from enginesmith_server.db.tables import builds, jobs
 FLEET = "fleet"
 
 
-class Circle:
+class Scope:
     id = FLEET
 
     def follow(self, job_id: str) -> bool:
@@ -28,14 +29,14 @@ class Circle:
         return true()
 
     def has_ended(self, other: str) -> bool:
-        """Whether another circle's process is known to be gone."""
+        """Whether another scope's process is known to be gone."""
         return False
 
     def close(self) -> None:
-        """End the circle."""
+        """End the scope."""
 
 
-class EmbeddedCircle(Circle):
+class EmbeddedScope(Scope):
     """Holds a file lock, which the system frees however the process ends."""
 
     def __init__(self, folder: Path) -> None:
@@ -74,6 +75,6 @@ class EmbeddedCircle(Circle):
         self._lock.release()
         self._remove_lock(self.id)
 
-    def _remove_lock(self, circle: str) -> None:
+    def _remove_lock(self, scope: str) -> None:
         with suppress(OSError):  # another process is at it too
-            (self._folder / circle).unlink()
+            (self._folder / scope).unlink()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import PurePosixPath
 
-from enginesmith_server.errors import Refusal
-from enginesmith_server.fleet.registry import Roster
+from enginesmith_server.errors import ApiError
+from enginesmith_server.fleet.registry import WorkerRegistry
 from enginesmith_shared.formats.manifest import MemoryFigures
 from enginesmith_shared.protocol.rest import JobRequest
 from enginesmith_shared.system.files import is_contained
@@ -22,7 +22,7 @@ def canonical(request: JobRequest) -> JobRequest:
         path = PurePosixPath(location)
         fits = len(location.encode()) <= _PATH_BYTES and all(len(part.encode()) <= _NAME_BYTES for part in path.parts)
         if not (is_contained(location) and fits and paths.isdisjoint(path.parents)):
-            raise Refusal(
+            raise ApiError(
                 "invalid_request",
                 f"external_data names {location!r}, which is not a file's path inside the model's folder",
                 "keep every weight file beside or below the ONNX file",
@@ -30,33 +30,33 @@ def canonical(request: JobRequest) -> JobRequest:
     return request.model_copy(update={"target": str(parse_target(request.target))})
 
 
-def require_worker(roster: Roster, request: JobRequest) -> None:
-    if request.wait_for_worker or roster.offers(request.target):
+def require_worker(registry: WorkerRegistry, request: JobRequest) -> None:
+    if request.wait_for_worker or registry.capabilities(request.target):
         return
-    served = sorted({offer.terms.target for offer in roster.offers()})
+    served = sorted({capability.terms.target for capability in registry.capabilities()})
     others = f"live workers build for {', '.join(served)}" if served else "there is no live worker at all"
-    raise Refusal(
+    raise ApiError(
         "no_worker",
         f"no live worker builds for {request.target}; {others}",
         "start a worker on such a device, or pass --wait-for-worker (wait_for_worker) to queue the job until one comes",
     )
 
 
-def memory_floor(roster: Roster, request: JobRequest, estimate: MemoryFigures | None) -> int:
+def memory_floor(registry: WorkerRegistry, request: JobRequest, estimate: MemoryFigures | None) -> int:
     """How much memory a worker needs to be given this build. Refuses one that no live worker has the memory for."""
     figures = estimate.model_dump(exclude_none=True) if estimate else {}
     needed: int = sum(figures.values())
-    offers = roster.offers(request.target)
-    if not offers:
+    capabilities = registry.capabilities(request.target)
+    if not capabilities:
         return 0  # whichever worker comes must not be turned away for good
-    if any(offer.holds(needed) for offer in offers):
+    if any(capability.holds(needed) for capability in capabilities):
         return min(needed, 2**62)
-    largest = max((offer.terms for offer in offers), key=lambda terms: terms.memory_bytes or 0)
+    largest = max((capability.terms for capability in capabilities), key=lambda terms: terms.memory_bytes or 0)
     available = largest.memory_bytes or 0
     if request.ignore_memory:
         return available
     parts = ", ".join(f"{name} {format_bytes(count)}" for name, count in figures.items())
-    raise Refusal(
+    raise ApiError(
         "memory_exceeded",
         f"at the top of its range the model needs about {format_bytes(needed)} ({parts}), and the largest worker "
         f"for {request.target} has {format_bytes(available)} ({largest.device})",

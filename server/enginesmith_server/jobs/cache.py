@@ -16,7 +16,7 @@ from sqlalchemy import Connection, Row, select
 import enginesmith_shared
 from enginesmith_server.db.database import key_of
 from enginesmith_server.db.tables import builds
-from enginesmith_server.fleet.registry import Roster
+from enginesmith_server.fleet.registry import WorkerRegistry
 from enginesmith_shared.protocol.rest import BuildSpec, JobState
 
 
@@ -26,18 +26,18 @@ def spec_key(spec: BuildSpec) -> str:
     return key_of(json.dumps([enginesmith_shared.__version__, fields], sort_keys=True))
 
 
-def reusable_build(sql: Connection, roster: Roster, key: str, gone: Collection[str]) -> Row[Any] | None:
+def reusable_build(sql: Connection, registry: WorkerRegistry, key: str, gone: Collection[str]) -> Row[Any] | None:
     """A finished build, else one in flight, whose result is what a new one would give. `gone` lists lost bundles."""
     usable = builds.c.state.not_in([JobState.FAILED.value, JobState.CANCELLED.value])
     columns = [column for column in builds.c if column is not builds.c.report]
     query = select(*columns).where(builds.c.spec_key == key, usable).order_by(builds.c.created_at.desc())
-    candidates = [build for build in sql.execute(query) if build.artifact not in gone and _is_current(build, roster)]
+    candidates = [build for build in sql.execute(query) if build.artifact not in gone and _is_current(build, registry)]
     return min(candidates, key=lambda build: build.state != JobState.SUCCEEDED, default=None)
 
 
-def _is_current(build: Row[Any], roster: Roster) -> bool:
+def _is_current(build: Row[Any], registry: WorkerRegistry) -> bool:
     if build.state == JobState.QUEUED:
         return True
-    return build.toolchain in roster.toolchains(
+    return build.toolchain in registry.toolchains(
         build.target, has_samples=build.has_samples, memory_floor=build.memory_floor
     )

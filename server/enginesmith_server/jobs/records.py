@@ -9,15 +9,15 @@ from sqlalchemy import Connection, select
 
 from enginesmith_server.db.database import Transaction, as_datetime, storable
 from enginesmith_server.db.tables import jobs, tallies
-from enginesmith_server.errors import Refusal
+from enginesmith_server.errors import ApiError
 from enginesmith_server.log import log
 from enginesmith_shared.protocol.rest import Job, JobEvent, JobRequest, JobState
 
 UNFINISHED = (JobState.QUEUED.value, JobState.RUNNING.value)
 
 
-def no_such_job(job_id: str) -> Refusal:
-    return Refusal("not_found", f"there is no job {job_id!r}", "check the id; old jobs are removed by retention")
+def no_such_job(job_id: str) -> ApiError:
+    return ApiError("not_found", f"there is no job {job_id!r}", "check the id; old jobs are removed by retention")
 
 
 def read_job(sql: Connection, job_id: str) -> tuple[Job, str]:

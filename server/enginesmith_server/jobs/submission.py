@@ -10,13 +10,13 @@ from weakref import WeakValueDictionary
 
 from sqlalchemy import Connection, Row, func, select
 
-from enginesmith_server.blobs.service import Vault
+from enginesmith_server.blobs.service import BlobService
 from enginesmith_server.db.database import Database, Transaction, as_datetime, key_of, storable
 from enginesmith_server.db.tables import build_inputs, builds, jobs
-from enginesmith_server.errors import Refusal, blobs_missing
-from enginesmith_server.fleet.notifier import Doorbell
-from enginesmith_server.fleet.registry import Roster
-from enginesmith_server.fleet.scope import Circle
+from enginesmith_server.errors import ApiError, blobs_missing
+from enginesmith_server.fleet.notifier import WorkerNotifier
+from enginesmith_server.fleet.registry import WorkerRegistry
+from enginesmith_server.fleet.scope import Scope
 from enginesmith_server.jobs import admission
 from enginesmith_server.jobs.cache import reusable_build, spec_key
 from enginesmith_server.jobs.records import change_job, insert_job, no_such_job, read_job
@@ -49,10 +49,10 @@ class _Submission:
 class Submissions:
     settings: Settings
     database: Database
-    vault: Vault
-    doorbell: Doorbell
-    circle: Circle
-    _turns: WeakValueDictionary[str, threading.Lock] = field(default_factory=WeakValueDictionary)
+    blobs: BlobService
+    notifier: WorkerNotifier
+    scope: Scope
+    _locks: WeakValueDictionary[str, threading.Lock] = field(default_factory=WeakValueDictionary)
 
     def submit(self, request: JobRequest, idempotency_key: str | None) -> tuple[Job, bool]:
         """The job, and whether it is new rather than the answer to a repeated key."""
@@ -60,7 +60,7 @@ class Submissions:
         spec = BuildSpec(**{name: getattr(request, name) for name in BuildSpec.model_fields})
         submission = _Submission(request, key_of(idempotency_key) if idempotency_key else None, spec, spec_key(spec))
         # Identical requests go one by one, so that only the first has its model read.
-        with self._turns.setdefault(submission.spec_key, threading.Lock()):
+        with self._locks.setdefault(submission.spec_key, threading.Lock()):
             return self._submit(submission)
 
     def retry(self, job_id: str, idempotency_key: str | None) -> tuple[Job, bool]:
@@ -69,7 +69,7 @@ class Submissions:
         if not row:
             raise no_such_job(job_id)
         if not JobState(row.state).finished:
-            raise Refusal("not_finished", f"job {job_id} is still {row.state}", "wait for it, or cancel it first")
+            raise ApiError("not_finished", f"job {job_id} is still {row.state}", "wait for it, or cancel it first")
         request = JobRequest.model_validate_json(row.request)
         return self.submit(request.model_copy(update={"cached_only": False}), idempotency_key)
 
@@ -85,51 +85,51 @@ class Submissions:
                     return job, False
                 job = self._accept(transaction, submission)
             if job:
-                self.circle.follow(job.id)
+                self.scope.follow(job.id)
                 if job.state == JobState.QUEUED:
-                    self.doorbell.ring(job.target, job.id)
+                    self.notifier.notify(job.target, job.id)
                 return job, True
 
     def _examine(self, submission: _Submission) -> None:
         """Refuse what cannot be done, the cheapest reason first, and read the model if it needs a build."""
         request = submission.request
         with self.database.read() as sql:
-            roster = Roster(sql, self.circle.id)
-            build = _shared_build(sql, roster, submission)
+            registry = WorkerRegistry(sql, self.scope.id)
+            build = _shared_build(sql, registry, submission)
         if build and build.state == JobState.SUCCEEDED:
-            if self.vault.size_of(build.artifact) is None:
+            if self.blobs.size_of(build.artifact) is None:
                 submission.gone.add(build.artifact)
                 self._examine(submission)
             return
         if not (build and build.state == JobState.RUNNING):
-            admission.require_worker(roster, request)
-        missing = self.vault.missing(submission.inputs)
+            admission.require_worker(registry, request)
+        missing = self.blobs.missing(submission.inputs)
         if request.cached_only and (missing or not build):
             reader_process.warm_up()  # while the caller uploads
             hint = "upload the missing files, and submit without cached_only"
-            raise Refusal("not_cached", "no identical build is finished or in flight", hint, missing=missing)
+            raise ApiError("not_cached", "no identical build is finished or in flight", hint, missing=missing)
         if missing:
             raise blobs_missing(missing)
         if not build:
-            any_limit = any(offer.has_device for offer in roster.offers(request.target))
-            submission.facts = inspect_model(self.vault, submission.spec, self.settings, estimate=any_limit)
+            any_limit = any(capability.has_device for capability in registry.capabilities(request.target))
+            submission.facts = inspect_model(self.blobs, submission.spec, self.settings, estimate=any_limit)
 
     def _accept(self, transaction: Transaction, submission: _Submission) -> Job | None:
-        roster = Roster(transaction.sql, self.circle.id)
-        build = _shared_build(transaction.sql, roster, submission)
+        registry = WorkerRegistry(transaction.sql, self.scope.id)
+        build = _shared_build(transaction.sql, registry, submission)
         if build and build.state == JobState.SUCCEEDED:
-            return _from_cache(transaction, submission, build, roster)
+            return _from_cache(transaction, submission, build, registry)
         self._require_room(transaction.sql)
         if build:
             return _join(transaction, submission, build)
         if submission.facts:
-            return _start(transaction, submission, submission.facts, roster)
+            return _start(transaction, submission, submission.facts, registry)
         return None
 
     def _require_room(self, sql: Connection) -> None:
         queued = sql.execute(select(func.count()).where(jobs.c.state == JobState.QUEUED.value)).scalar_one()
         if queued >= self.settings.max_queued_jobs:
-            raise Refusal(
+            raise ApiError(
                 "queue_full",
                 f"{queued} jobs are queued, which is this gateway's limit",
                 "try again later, add workers, or raise ENGINESMITH_MAX_QUEUED_JOBS on the gateway",
@@ -144,7 +144,7 @@ def _earlier_job(sql: Connection, submission: _Submission) -> Job | None:
         return None
     first, again = JobRequest.model_validate_json(row.request), submission.request
     if first.model_copy(update={"cached_only": again.cached_only}).model_dump() != again.model_dump():
-        raise Refusal(
+        raise ApiError(
             "idempotency_conflict",
             f"this Idempotency-Key already made job {row.id}, from a different request",
             "send a new key with each new request",
@@ -152,8 +152,8 @@ def _earlier_job(sql: Connection, submission: _Submission) -> Job | None:
     return Job.model_validate_json(row.document)
 
 
-def _shared_build(sql: Connection, roster: Roster, submission: _Submission) -> Row[Any] | None:
-    return reusable_build(sql, roster, submission.spec_key, submission.gone) if submission.request.cache else None
+def _shared_build(sql: Connection, registry: WorkerRegistry, submission: _Submission) -> Row[Any] | None:
+    return reusable_build(sql, registry, submission.spec_key, submission.gone) if submission.request.cache else None
 
 
 def _add_job(
@@ -183,12 +183,12 @@ def _add_job(
     return job
 
 
-def _from_cache(transaction: Transaction, submission: _Submission, build: Row[Any], roster: Roster) -> Job:
+def _from_cache(transaction: Transaction, submission: _Submission, build: Row[Any], registry: WorkerRegistry) -> Job:
     report = transaction.sql.execute(select(builds.c.report).where(builds.c.id == build.id)).scalar_one()
     fields = result_fields(
         Artifact(sha256=build.artifact, size=build.artifact_size), JobReport.model_validate_json(report)
     )
-    if not roster.offers(build.target):
+    if not registry.capabilities(build.target):
         notice = (
             f"no worker for {build.target} is live; this cached bundle is by the last one's builder, {build.builder}"
         )
@@ -208,8 +208,8 @@ def _join(transaction: Transaction, submission: _Submission, build: Row[Any]) ->
     return change_job(transaction, job, "started", f"on {first.worker}", started_at=job.created_at, **progress)
 
 
-def _start(transaction: Transaction, submission: _Submission, facts: ModelFacts, roster: Roster) -> Job:
-    memory_floor = admission.memory_floor(roster, submission.request, facts.memory)
+def _start(transaction: Transaction, submission: _Submission, facts: ModelFacts, registry: WorkerRegistry) -> Job:
+    memory_floor = admission.memory_floor(registry, submission.request, facts.memory)
     build_id = secrets.token_hex(8)
     job = _add_job(transaction, submission, build_id, facts.inputs)
     transaction.sql.execute(

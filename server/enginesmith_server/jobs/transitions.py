@@ -45,7 +45,10 @@ def fail(transaction: Transaction, build: Row[Any], error: JobError) -> None:
 
 
 def requeue(transaction: Transaction, build: Row[Any], reason: str) -> None:
-    """The lease's token is forgotten, so its holder can no longer publish."""
+    """Put a running build back in the queue.
+
+    The lease's token is forgotten, so its holder can no longer publish.
+    """
     append_log(transaction, build.id, [f"attempt {build.attempts} ended: {reason}"])
     update_build(transaction, build.id, state=JobState.QUEUED.value, lease_key=None, worker=None, stage=None)
     tally(transaction, "requeued")
@@ -54,7 +57,7 @@ def requeue(transaction: Transaction, build: Row[Any], reason: str) -> None:
 
 
 def retry_or_fail(transaction: Transaction, build: Row[Any], error: JobError, max_attempts: int) -> None:
-    """For a fault that may be the worker's rather than the model's."""
+    """Requeue a build after a fault that may be the worker's, or fail it at the last attempt."""
     update_build(transaction, build.id, faults=build.faults + 1)
     if build.faults + 1 < max_attempts:
         requeue(transaction, build, error.message)

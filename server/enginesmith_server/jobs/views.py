@@ -10,8 +10,8 @@ from sqlalchemy import Connection, func, select
 
 from enginesmith_server.db.database import as_datetime
 from enginesmith_server.db.tables import builds, jobs, tallies
-from enginesmith_server.errors import Refusal
-from enginesmith_server.fleet.registry import Roster
+from enginesmith_server.errors import ApiError
+from enginesmith_server.fleet.registry import WorkerRegistry
 from enginesmith_server.jobs.records import UNFINISHED, read_job, searchable
 from enginesmith_shared.protocol.rest import Artifact, Job, JobState, Overview, TargetInfo, WorkerInfo
 
@@ -43,7 +43,7 @@ def succeeded_job(sql: Connection, job_id: str) -> tuple[Job, Artifact, str]:
     job, build_id = read_job(sql, job_id)
     if not job.artifact:
         hint = "see its error and its log" if job.state.finished else "wait until it has succeeded"
-        raise Refusal("no_artifact", f"job {job.id} has no bundle: its state is {job.state.value}", hint)
+        raise ApiError("no_artifact", f"job {job.id} has no bundle: its state is {job.state.value}", hint)
     return job, job.artifact, build_id
 
 
@@ -52,7 +52,7 @@ def report_json(sql: Connection, job_id: str) -> str:
     return str(sql.execute(select(builds.c.report).where(builds.c.id == build_id)).scalar_one())
 
 
-def worker_list(sql: Connection, circle: str, now: float) -> list[WorkerInfo]:
+def worker_list(sql: Connection, scope: str, now: float) -> list[WorkerInfo]:
     running = select(builds.c.worker, builds.c.job_id).where(builds.c.state == JobState.RUNNING.value)
     job_of = {row.worker: row.job_id for row in sql.execute(running)}
     listed = [
@@ -62,29 +62,29 @@ def worker_list(sql: Connection, circle: str, now: float) -> list[WorkerInfo]:
             live=worker.live,
             job=job_of.get(worker.announcement.name),
         )
-        for worker in Roster(sql, circle).workers
+        for worker in WorkerRegistry(sql, scope).workers
         if worker.live or now - worker.seen_at < _LISTED_SECONDS
     ]
     return sorted(listed, key=lambda worker: (not worker.live, worker.name))
 
 
-def target_list(sql: Connection, circle: str, now: float) -> list[TargetInfo]:
+def target_list(sql: Connection, scope: str, now: float) -> list[TargetInfo]:
     """Targets that a live worker builds for, or that a job is waiting for."""
-    roster = Roster(sql, circle)
+    registry = WorkerRegistry(sql, scope)
     load: dict[str, dict[str, Any]] = defaultdict(dict)
     counts = select(jobs.c.target, jobs.c.state, func.count().label("jobs"), func.min(jobs.c.created_at).label("since"))
     for row in sql.execute(counts.where(jobs.c.state.in_(UNFINISHED)).group_by(jobs.c.state, jobs.c.target)):
         load[row.target][row.state] = row
     targets = []
-    for target in sorted({offer.terms.target for offer in roster.offers()} | set(load)):
-        offers = roster.offers(target)
+    for target in sorted({capability.terms.target for capability in registry.capabilities()} | set(load)):
+        capabilities = registry.capabilities(target)
         queued, running = (load[target].get(state) for state in UNFINISHED)
         targets.append(
             TargetInfo(
                 target=target,
-                workers=len(offers),
-                devices=tuple(sorted({offer.terms.device for offer in offers})),
-                builders=tuple(sorted({offer.terms.builder for offer in offers})),
+                workers=len(capabilities),
+                devices=tuple(sorted({capability.terms.device for capability in capabilities})),
+                builders=tuple(sorted({capability.terms.builder for capability in capabilities})),
                 queued=queued.jobs if queued else 0,
                 running=running.jobs if running else 0,
                 longest_wait_seconds=round(max(now - queued.since, 0), 1) if queued else None,
@@ -98,10 +98,10 @@ def totals(sql: Connection, since_hour: int = 0) -> dict[str, float]:
     return defaultdict(float, {row.name: row.amount for row in sql.execute(query.group_by(tallies.c.name))})
 
 
-def overview(sql: Connection, circle: str, now: float) -> Overview:
+def overview(sql: Connection, scope: str, now: float) -> Overview:
     counts = totals(sql, int(now // 3600) - WINDOW_HOURS + 1)
     return Overview(
-        targets=tuple(target_list(sql, circle, now)),
+        targets=tuple(target_list(sql, scope, now)),
         window_hours=WINDOW_HOURS,
         **{name: int(counts[name]) for name in ("submitted", "succeeded", "failed", "cancelled", "cache_hits")},
     )

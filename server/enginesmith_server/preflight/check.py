@@ -1,4 +1,4 @@
-"""Laying out a job's files for the reader, and turning what it finds wrong into a refusal."""
+"""Lays out a job's files for the model reader, and raises what it finds wrong."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from enginesmith_server.blobs.service import Vault
+from enginesmith_server.blobs.service import BlobService
 from enginesmith_server.errors import blobs_missing, require_at_most
-from enginesmith_server.preflight.facts import ModelFacts, Question
+from enginesmith_server.preflight.facts import ModelFacts, PreflightRequest
 from enginesmith_server.preflight.reader_process import reader_process
 from enginesmith_server.settings import Settings
 from enginesmith_shared.errors import InputError
@@ -20,61 +20,64 @@ _LOADED_NPZ_BYTES = 64 << 20
 _COPIED_WEIGHT_BYTES = 16 << 20
 
 
-def inspect_model(vault: Vault, spec: BuildSpec, settings: Settings, *, estimate: bool) -> ModelFacts:
+def inspect_model(blobs: BlobService, spec: BuildSpec, settings: Settings, *, estimate: bool) -> ModelFacts:
     """Raises `InputError` for files that no worker could build from."""
     with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:
-        facts = reader_process.answer(_lay_out(vault, spec, Path(folder), settings, estimate))
+        facts = reader_process.answer(_lay_out(blobs, spec, Path(folder), settings, estimate))
     if not facts.error:
         return facts
-    damaged = [name for name in (spec.onnx, spec.npz) if name and vault.size_of(name, distrust=True) is None]
+    damaged = [name for name in (spec.onnx, spec.npz) if name and blobs.size_of(name, rehash=True) is None]
     if damaged:
         raise blobs_missing(damaged)
     raise InputError(facts.error.message, facts.error.hint, code=facts.error.code)
 
 
-def _lay_out(vault: Vault, spec: BuildSpec, folder: Path, settings: Settings, estimate: bool) -> Question:
-    if _size(vault, spec.onnx) >= _PROTOBUF_BYTES:
+def _lay_out(blobs: BlobService, spec: BuildSpec, folder: Path, settings: Settings, estimate: bool) -> PreflightRequest:
+    if _size(blobs, spec.onnx) >= _PROTOBUF_BYTES:
         raise InputError(
             "the ONNX file is 2 GiB or more, which protobuf cannot read", "save its weights as external data"
         )
-    hollow = _lay_out_weights(vault, spec, folder)
+    placeholder_files = _lay_out_weights(blobs, spec, folder)
     onnx, npz = _free_path(folder, "model.onnx"), _free_path(folder, "samples.npz")
-    vault.store.lend(spec.onnx, onnx)
+    blobs.store.link_or_copy(spec.onnx, onnx)
     unpacked = 0
     if spec.npz:
-        vault.store.lend(spec.npz, npz)
+        blobs.store.link_or_copy(spec.npz, npz)
         unpacked = _unpacked_size(npz)
         require_at_most(unpacked, settings.max_unpacked_bytes, "the npz, once unpacked,", "MAX_UNPACKED_BYTES")
     left_out = unpacked > _LOADED_NPZ_BYTES
-    return Question(
+    return PreflightRequest(
         onnx=onnx,
         npz=npz if spec.npz and not left_out else None,
         npz_left_out=left_out,
-        hollow=hollow,
+        placeholder_files=placeholder_files,
         estimate=estimate,
         precision=spec.precision,
         backend=parse_target(spec.target).backend,
     )
 
 
-def _lay_out_weights(vault: Vault, spec: BuildSpec, folder: Path) -> tuple[str, ...]:
-    """Small files are copied, since they may hold shapes. The others, which are returned, are holes of their size."""
-    sizes = {location: _size(vault, name) for location, name in spec.external_data.items()}
-    allowance, hollow = _COPIED_WEIGHT_BYTES, []
+def _lay_out_weights(blobs: BlobService, spec: BuildSpec, folder: Path) -> tuple[str, ...]:
+    """Write the external weight files, and return those that are only placeholders.
+
+    Small files are copied, since they may hold shapes. The others are sparse files of the right size.
+    """
+    sizes = {location: _size(blobs, name) for location, name in spec.external_data.items()}
+    allowance, placeholder_files = _COPIED_WEIGHT_BYTES, []
     for location in sorted(sizes, key=sizes.__getitem__):
         (folder / location).parent.mkdir(parents=True, exist_ok=True)
         with (folder / location).open("wb") as file:
             allowance -= sizes[location]
             if allowance >= 0:
-                file.writelines(vault.store.read(spec.external_data[location]))
+                file.writelines(blobs.store.read(spec.external_data[location]))
             else:
                 file.truncate(sizes[location])
-                hollow.append(location)
-    return tuple(hollow)
+                placeholder_files.append(location)
+    return tuple(placeholder_files)
 
 
-def _size(vault: Vault, name: str) -> int:
-    size = vault.size_of(name)
+def _size(blobs: BlobService, name: str) -> int:
+    size = blobs.size_of(name)
     if size is None:
         raise blobs_missing([name])
     return size
@@ -85,7 +88,7 @@ def _free_path(folder: Path, name: str) -> Path:
 
 
 def _unpacked_size(npz: Path) -> int:
-    """By the archive's own directory, to which unpacking is held. What is no archive is the reader's to describe."""
+    """The unpacked size that the zip's directory declares, or 0 for a file that is no zip."""
     try:
         with zipfile.ZipFile(npz) as archive:
             return sum(member.file_size for member in archive.infolist())

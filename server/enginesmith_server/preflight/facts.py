@@ -11,12 +11,12 @@ from enginesmith_shared.protocol.rest import JobError
 from enginesmith_shared.targets import Backend, Precision
 
 
-class Question(Record):
+class PreflightRequest(Record):
     onnx: Path
     npz: Path | None
     npz_left_out: bool
     """Whether the job has an npz that is too large to load here."""
-    hollow: tuple[str, ...]
+    placeholder_files: tuple[str, ...]
     """External weight files that have their size but not their bytes."""
     estimate: bool
     precision: Precision

@@ -8,18 +8,21 @@ import threading
 from contextlib import suppress
 
 from enginesmith_server.log import log
-from enginesmith_server.preflight.facts import ModelFacts, Question
+from enginesmith_server.preflight.facts import ModelFacts, PreflightRequest
 from enginesmith_shared.system.processes import python_command
 
 ANSWER_SECONDS = 30
 
 
 class ReaderProcess:
-    """Started when first needed, and again after it is lost. It ends with the gateway, whose end closes its stdin."""
+    """A handle on the reader's process.
+
+    Started when first needed, and again after it is lost. It ends with the gateway, whose end closes its stdin.
+    """
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
 
     def warm_up(self) -> None:
         """Have it load its libraries ahead of a question."""
@@ -27,7 +30,7 @@ class ReaderProcess:
             self.start()
 
     def start(self) -> subprocess.Popen[bytes]:
-        with self._turn:
+        with self._lock:
             if self._process and self._process.poll() is not None:
                 self.stop()
             if not self._process:
@@ -41,8 +44,8 @@ class ReaderProcess:
             process.kill()
             process.communicate()
 
-    def answer(self, question: Question) -> ModelFacts:
-        with self._turn:
+    def answer(self, request: PreflightRequest) -> ModelFacts:
+        with self._lock:
             process = self.start()
             assert process.stdin and process.stdout
             alarm = threading.Timer(ANSWER_SECONDS, process.kill)
@@ -50,7 +53,7 @@ class ReaderProcess:
             alarm.start()
             try:
                 with suppress(OSError, ValueError):  # the pipe broke, or the answer was cut off
-                    process.stdin.write(question.model_dump_json().encode() + b"\n")
+                    process.stdin.write(request.model_dump_json().encode() + b"\n")
                     process.stdin.flush()
                     return ModelFacts.model_validate_json(process.stdout.readline())
             finally:

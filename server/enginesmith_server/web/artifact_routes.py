@@ -9,7 +9,7 @@ from sqlalchemy import select
 
 from enginesmith_server.db.database import as_datetime
 from enginesmith_server.db.tables import service
-from enginesmith_server.errors import Refusal
+from enginesmith_server.errors import ApiError
 from enginesmith_server.jobs.views import succeeded_job
 from enginesmith_server.tokens import Role
 from enginesmith_server.web.downloads import DOWNLOAD, Redirect, disposition, send_blob
@@ -45,15 +45,15 @@ def follow_artifact_link(call: Call, id: str, expires: int, signature: str) -> R
     """Where an artifact link leads."""
     genuine = hmac.compare_digest(signature.encode(), _signature(call, id, expires).encode())
     if not genuine or expires < call.gateway.database.now():
-        raise Refusal("forbidden", "this download link has expired, or was changed", "ask for a new one")
+        raise ApiError("forbidden", "this download link has expired, or was changed", "ask for a new one")
     return get_artifact(call, id)
 
 
 def _stored_bundle(call: Call, job_id: str) -> tuple[Job, Artifact]:
     with call.gateway.database.read() as sql:
         job, artifact, _ = succeeded_job(sql, job_id)
-    if call.gateway.vault.size_of(artifact.sha256) is None:
-        raise Refusal(
+    if call.gateway.blobs.size_of(artifact.sha256) is None:
+        raise ApiError(
             "artifact_gone",
             f"the bundle of job {job.id} has expired or was damaged",
             "submit or retry the job, and it is built again",

@@ -8,7 +8,7 @@ from anyio import CancelScope, to_thread
 from fastapi import Path, Response
 
 from enginesmith_server.blobs.service import Upload
-from enginesmith_server.errors import Refusal
+from enginesmith_server.errors import ApiError
 from enginesmith_server.tokens import Role
 from enginesmith_server.web.routing import Call, router_for
 from enginesmith_shared.protocol.rest import UploadRequest, UploadTicket
@@ -23,10 +23,10 @@ uploading = router_for(Role.SUBMIT, Role.WORKER, tags=["blobs"])
 downloading = router_for(Role.READ, Role.SUBMIT, Role.WORKER, tags=["blobs"])
 
 
-def stored_size(call: Call, sha256: str, *, distrust: bool = False) -> int:
-    size = call.gateway.vault.size_of(sha256, distrust=distrust)
+def stored_size(call: Call, sha256: str, *, rehash: bool = False) -> int:
+    size = call.gateway.blobs.size_of(sha256, rehash=rehash)
     if size is None:
-        raise Refusal("not_found", f"the file {sha256} is not stored", "upload it")
+        raise ApiError("not_found", f"the file {sha256} is not stored", "upload it")
     return size
 
 
@@ -39,7 +39,7 @@ def has_blob(call: Call, sha256: BlobName) -> Response:
 @uploading.put("/blobs/{sha256}", status_code=204, openapi_extra=_RAW_BODY)
 async def put_blob(call: Call, sha256: BlobName) -> None:
     """Store the body, if it has this SHA-256. It is hashed as it arrives and never held in memory."""
-    upload = await to_thread.run_sync(Upload, call.gateway.vault, sha256, call.declared_size)
+    upload = await to_thread.run_sync(Upload, call.gateway.blobs, sha256, call.declared_size)
     try:
         batch: list[bytes] = []
         size = 0
@@ -59,17 +59,17 @@ async def put_blob(call: Call, sha256: BlobName) -> None:
 @uploading.post("/blobs/{sha256}/upload")
 def plan_upload(call: Call, sha256: BlobName, request: UploadRequest) -> UploadTicket:
     """Where to PUT a file of this size: straight to the store, or with no `url`, to the gateway."""
-    call.gateway.vault.check_size(request.size)
-    return call.gateway.vault.store.upload_ticket(sha256, request.size)
+    call.gateway.blobs.check_size(request.size)
+    return call.gateway.blobs.store.upload_ticket(sha256, request.size)
 
 
 @uploading.post("/blobs/{sha256}/complete", status_code=204)
 def complete_upload(call: Call, sha256: BlobName) -> None:
     """After a PUT to a ticket's `url`: the gateway hashes what arrived, and only then stores it."""
-    call.gateway.vault.complete_direct_upload(sha256)
+    call.gateway.blobs.complete_direct_upload(sha256)
 
 
 @downloading.post("/blobs/{sha256}/check", status_code=204)
 def check_blob(call: Call, sha256: BlobName) -> None:
     """After a download that did not match its hash: 204 if the stored file is sound, else it is dropped, and 404."""
-    stored_size(call, sha256, distrust=True)
+    stored_size(call, sha256, rehash=True)

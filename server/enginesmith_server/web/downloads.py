@@ -9,7 +9,7 @@ from urllib.parse import quote
 from fastapi import Query, Response
 from fastapi.responses import RedirectResponse, StreamingResponse
 
-from enginesmith_server.errors import Refusal
+from enginesmith_server.errors import ApiError
 from enginesmith_server.web.problems import problem_for
 from enginesmith_server.web.routing import Call
 
@@ -31,7 +31,7 @@ def disposition(name: str, suffix: str) -> str:
 
 
 def send_blob(call: Call, sha256: str, size: int, attachment: str, *, redirect: bool) -> Response:
-    store = call.gateway.vault.store
+    store = call.gateway.blobs.store
     if redirect and (url := store.download_url(sha256, attachment)):
         return RedirectResponse(url, headers={"Cache-Control": "no-store"})
     headers = {
@@ -43,7 +43,7 @@ def send_blob(call: Call, sha256: str, size: int, attachment: str, *, redirect: 
     part = _asked_range(call, size, headers["ETag"])
     start, stop = part or (0, size)
     if part and start >= stop:
-        response = problem_for(Refusal("invalid_range", f"the file has {size} bytes", "ask for a range inside it"))
+        response = problem_for(ApiError("invalid_range", f"the file has {size} bytes", "ask for a range inside it"))
         response.headers["Content-Range"] = f"bytes */{size}"
         return response
     headers["Content-Length"] = str(stop - start)
@@ -54,7 +54,10 @@ def send_blob(call: Call, sha256: str, size: int, attachment: str, *, redirect: 
 
 
 def _asked_range(call: Call, size: int, etag: str) -> tuple[int, int] | None:
-    """One range is served. HTTP lets a server answer anything else with the whole file."""
+    """Parse the Range header.
+
+    One range is served. HTTP lets a server answer anything else with the whole file.
+    """
     match = _RANGE.fullmatch(call.headers.get("range", ""))
     if not match or not any(match.groups()) or call.headers.get("if-range", etag) != etag:
         return None

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from sqlalchemy import Connection, select
 
 from enginesmith_server.db.tables import service
-from enginesmith_server.errors import Refusal
+from enginesmith_server.errors import ApiError
 from enginesmith_server.jobs import views
 from enginesmith_server.tokens import Role
 from enginesmith_server.web.conditional import NOT_MODIFIED, tagged
@@ -60,14 +60,14 @@ def get_readiness(call: Call) -> Health:
     with call.gateway.database.read() as sql:
         sql.execute(select(service.c.id))
     try:
-        call.gateway.vault.store.ping()
-    except Refusal as error:  # its text names the bucket and the endpoint, and this route needs no token
-        raise Refusal("unavailable", "the gateway cannot use its blob store", "its log has the cause") from error
+        call.gateway.blobs.store.ping()
+    except ApiError as error:  # its text names the bucket and the endpoint, and this route needs no token
+        raise ApiError("unavailable", "the gateway cannot use its blob store", "its log has the cause") from error
     return Health(version=__version__)
 
 
 async def _show(call: Call, view: Callable[[Connection, str, float], object]) -> Response:
     def read(sql: Connection) -> str:
-        return to_json(view(sql, call.gateway.circle.id, call.gateway.database.now())).decode()
+        return to_json(view(sql, call.gateway.scope.id, call.gateway.database.now())).decode()
 
     return await tagged(call, partial(call.query, read))

@@ -109,5 +109,5 @@ async def _submit(call: Call, submit: Callable[[], tuple[Job, bool]]) -> Respons
 
 
 async def _follow(call: Call, job_id: str) -> None:
-    if call.gateway.circle.follow(storable(job_id)):
-        await to_thread.run_sync(call.gateway.dispatch.ring_idle_workers)
+    if call.gateway.scope.follow(storable(job_id)):
+        await to_thread.run_sync(call.gateway.dispatch.notify_idle_workers)

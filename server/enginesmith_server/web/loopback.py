@@ -10,7 +10,7 @@ from functools import lru_cache
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from enginesmith_server.errors import Refusal
+from enginesmith_server.errors import ApiError
 from enginesmith_server.tokens import Tokens
 from enginesmith_server.web.problems import problem_for
 
@@ -18,8 +18,8 @@ _HOST = re.compile(r"(?:\[(?P<bracketed>[0-9a-f:.]+)\]|(?P<plain>[0-9a-z.]+))(?:
 _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
 
 
-class Door:
-    """Also counts the answers by status, for the metrics."""
+class LoopbackOnlyMiddleware:
+    """Refuses other machines while no token exists, and counts responses by status for the metrics."""
 
     def __init__(self, app: ASGIApp, tokens: Tokens, answers: Counter[int]) -> None:
         self._app = app
@@ -52,7 +52,7 @@ class Door:
             return
         foreign = _foreign_part(scope)
         if foreign and not await self._tokens.required_now():
-            raise Refusal(
+            raise ApiError(
                 "forbidden",
                 f"this gateway has no tokens, so it serves only its own machine, and {foreign}",
                 "run enginesmith token create on the gateway's machine, and send the token",
@@ -60,7 +60,10 @@ class Door:
 
 
 def _foreign_part(scope: Scope) -> str | None:
-    """Host and Origin are checked because a web page can make the user's own browser call loopback."""
+    """Why a request does not count as local, or None if it does.
+
+    Host and Origin are checked because a web page can make the user's own browser call loopback.
+    """
     headers = Headers(scope=scope)
     if not scope.get("client") or not _is_loopback(scope["client"][0]):
         return "the request came from another"

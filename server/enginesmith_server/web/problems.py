@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from enginesmith_server.db.database import storable
-from enginesmith_server.errors import Refusal, storage_full
+from enginesmith_server.errors import ApiError, storage_full
 from enginesmith_server.log import log
 from enginesmith_shared.errors import EnginesmithError, did_you_mean
 from enginesmith_shared.protocol.rest import JobRequest, Problem
@@ -43,30 +43,30 @@ def problem_for(error: Exception) -> Response:
         hint = "the routes are listed in /openapi.json"
         return _respond(error.status_code, EnginesmithError(str(error.detail), hint, code=code), error.headers)
     known = error if isinstance(error, EnginesmithError) else _translate(error)
-    status = known.status if isinstance(known, Refusal) else 422
+    status = known.status if isinstance(known, ApiError) else 422
     if status >= 500:
         log.error("answered %d: %s", status, error.__cause__ or error)
     return _respond(status, known, _HEADERS.get(status))
 
 
-def _translate(error: Exception) -> Refusal:
+def _translate(error: Exception) -> ApiError:
     if isinstance(error, RequestValidationError):
         return _invalid_request(error)
     if isinstance(error, ClientDisconnect):
-        return Refusal("cut_off", "the request ended before its body did", "send it again")
+        return ApiError("cut_off", "the request ended before its body did", "send it again")
     if isinstance(error, OSError):
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return storage_full()
-        return Refusal("unavailable", "the gateway cannot read or write its files", "try again; its log has the cause")
+        return ApiError("unavailable", "the gateway cannot read or write its files", "try again; its log has the cause")
     if isinstance(error, _DATABASE_FAULTS):
         cause = str(getattr(error, "orig", error))
         if "disk is full" in cause or "No space left" in cause:
             return storage_full()
-        return Refusal("unavailable", "the gateway cannot use its database", "try again; its log has the cause")
-    return Refusal("internal_error", "the gateway met an error of its own", "its log has the cause")
+        return ApiError("unavailable", "the gateway cannot use its database", "try again; its log has the cause")
+    return ApiError("internal_error", "the gateway met an error of its own", "its log has the cause")
 
 
-def _invalid_request(error: RequestValidationError) -> Refusal:
+def _invalid_request(error: RequestValidationError) -> ApiError:
     faults = error.errors()[:5]
     hint = "/openapi.json describes every request"
     if faults[0]["type"] == "extra_forbidden":
@@ -74,7 +74,7 @@ def _invalid_request(error: RequestValidationError) -> Refusal:
     if isinstance(faults[0].get("input"), bytes):
         hint = "send JSON, with the header Content-Type: application/json"
     message = "; ".join(f"{'.'.join(map(str, fault['loc']))[:200]}: {fault['msg']}" for fault in faults)
-    return Refusal("invalid_request", message, hint)
+    return ApiError("invalid_request", message, hint)
 
 
 def _respond(status: int, error: EnginesmithError, headers: Mapping[str, str] | None) -> Response:
@@ -84,6 +84,6 @@ def _respond(status: int, error: EnginesmithError, headers: Mapping[str, str] | 
         detail=storable(error.message),
         code=error.code,
         hint=error.hint,
-        missing=error.missing if isinstance(error, Refusal) else None,
+        missing=error.missing if isinstance(error, ApiError) else None,
     )
     return Response(problem.model_dump_json(exclude_none=True), status, headers, MEDIA_TYPE)

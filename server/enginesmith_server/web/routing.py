@@ -11,7 +11,7 @@ from fastapi.routing import APIRoute
 from pydantic_core import from_json
 from sqlalchemy import Connection
 
-from enginesmith_server.errors import Refusal, require_at_most
+from enginesmith_server.errors import ApiError, require_at_most
 from enginesmith_server.gateway import Gateway
 from enginesmith_server.tokens import Role
 from enginesmith_shared.protocol.workers import PREFIX
@@ -46,7 +46,10 @@ class Call(Request):
         return await to_thread.run_sync(run)
 
     async def load_json(self) -> None:
-        """Stricter than FastAPI's own reading, which takes any size, NaN, and text that cannot be encoded again."""
+        """Read a JSON body of bounded size.
+
+        Stricter than FastAPI's own reading, which takes any size, NaN, and text that cannot be encoded again.
+        """
         limit = self.gateway.settings.max_request_bytes
         if self.scope["route"].path.startswith(
             PREFIX
@@ -61,7 +64,7 @@ class Call(Request):
         try:
             self._parsed = from_json(self._raw, allow_inf_nan=False)
         except ValueError as error:
-            raise Refusal("invalid_request", f"the body is not JSON: {error}", "send JSON, in UTF-8") from error
+            raise ApiError("invalid_request", f"the body is not JSON: {error}", "send JSON, in UTF-8") from error
 
     async def body(self) -> bytes:
         return self._raw
@@ -101,18 +104,18 @@ def _route_class(allowed: tuple[Role, ...] | None) -> type[APIRoute]:
 async def _authorise(call: Call, allowed: tuple[Role, ...]) -> None:
     tokens = call.gateway.tokens
     if not await tokens.required_now():
-        return  # the door has let in no one but this machine
+        return  # the loopback middleware has let in no one but this machine
     scheme, _, secret = call.headers.get("authorization", "").partition(" ")
     given = scheme.lower() == "bearer"
     role = await tokens.role_of(secret.strip()) if given else None
     if not role:
-        raise Refusal(
+        raise ApiError(
             "unauthorized",
             "the token is unknown or was revoked" if given else "this gateway needs a token",
             "set ENGINESMITH_TOKEN, or send Authorization: Bearer TOKEN; enginesmith token create makes one",
         )
     if role not in allowed:
-        raise Refusal(
+        raise ApiError(
             "forbidden",
             f"a token with the role {role.value} may not do this",
             f"use one with the role {' or '.join(each.value for each in allowed)}",

@@ -7,8 +7,8 @@ from typing import Literal
 from enginesmith_shared.formats.records import Record
 from enginesmith_shared.targets import Backend, Precision
 
-Point = Literal["min", "opt", "max"]
-POINTS: tuple[Point, ...] = ("min", "opt", "max")
+RangePoint = Literal["min", "opt", "max"]
+RANGE_POINTS: tuple[RangePoint, ...] = ("min", "opt", "max")
 
 
 class NodeRef(Record):

@@ -97,7 +97,10 @@ def _fixed_input(index: int, value: ir.Value, example: Shapes | None, notices: l
 
 
 def _check_named_axes(model: ir.Model, inputs: tuple[InputSpec, ...]) -> None:
-    """Axes of one name are equal. Some exporters write `?` for every unknown size, which is no name."""
+    """Refuse an npz that gives two sizes to axes of one name.
+
+    Axes of one name are equal. Some exporters write `?` for every unknown size, which is no name.
+    """
     first: dict[str, tuple[str, int | str]] = {}
     for index, (value, spec) in enumerate(zip(graph_inputs(model), inputs, strict=True)):
         for dim, (axis, size) in enumerate(zip(declared_shape(value) or (), spec.shape, strict=False)):
@@ -113,7 +116,10 @@ def _check_named_axes(model: ir.Model, inputs: tuple[InputSpec, ...]) -> None:
 
 
 def _check_stamp(onnx_file: OnnxFile, stamp: Stamp) -> None:
-    """A tool that rewrites a graph keeps its metadata, so a stamp can outlive what it describes."""
+    """Refuse a stamp that does not match its graph.
+
+    A tool that rewrites a graph keeps its metadata, so a stamp can outlive what it describes.
+    """
     values = graph_inputs(onnx_file.model)
     outputs = {value.name for value in onnx_file.model.graph.outputs}
     promised = {spec.name for spec in stamp.outputs} | {check.output for check in stamp.checks}

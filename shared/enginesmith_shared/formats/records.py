@@ -11,7 +11,10 @@ from enginesmith_shared.errors import FormatVersionError, InputError
 
 
 class Record(BaseModel):
-    """Immutable. Unknown keys are ignored, so a key can be added without a new format version."""
+    """The base of every JSON record.
+
+    Immutable. Unknown keys are ignored, so a key can be added without a new format version.
+    """
 
     model_config = ConfigDict(frozen=True, protected_namespaces=(), defer_build=True)
 

@@ -44,7 +44,10 @@ class _Index(Record):
 
 
 def sample_prefix(number: int) -> str:
-    """The example's arrays have plain names, so that a hand-made npz is a valid file with one sample."""
+    """The prefix of a sample's keys in an npz.
+
+    The example's arrays have plain names, so that a hand-made npz is a valid file with one sample.
+    """
     return f"{RESERVED}{number}/" if number else ""
 
 

@@ -119,7 +119,10 @@ class _Download:
                 raise Interrupted(f"the download was cut ({error})", progressed=self._file.tell() > start) from error
 
     def _receive(self, response: httpx.Response) -> None:
-        """Storing bytes takes as long as receiving them, so a second thread stores one batch as the next arrives."""
+        """Write the response's body to the file.
+
+        Storing bytes takes as long as receiving them, so a second thread stores one batch as the next arrives.
+        """
         batch = bytearray()
         with ThreadPoolExecutor(1, "download") as storer:
             storing = storer.submit(self._store, bytearray())

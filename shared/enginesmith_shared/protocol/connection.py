@@ -42,7 +42,9 @@ class Interrupted(Exception):
 
 
 class Connection:
-    """Thread-safe. Every request to the gateway is safe to repeat, so each is, for up to `patience` seconds.
+    """An HTTP client for one gateway, with retries.
+
+    Thread-safe. Every request to the gateway is safe to repeat, so each is, for up to `patience` seconds.
 
     An address that has never answered is more often mistyped than restarting, and gets only `first_patience`.
     """
@@ -141,7 +143,10 @@ class Connection:
         return parsed
 
     def _pool(self, url: httpx.URL) -> httpx.Client:
-        """Certificates are slow to load, so plain HTTP goes without, and a proxy is never asked for loopback."""
+        """The connection pool for an address.
+
+        Certificates are slow to load, so plain HTTP goes without, and a proxy is never asked for loopback.
+        """
         secure, remote = key = (url.scheme == "https", not _LOOPBACK.fullmatch(url.host))
         with self._lock:
             if key not in self._pools:

@@ -45,7 +45,7 @@ class Terms(Record):
 
 
 class Claim(RequestBody):
-    """The gateway hands out the most urgent build that this worker can take, whichever job rang the bell."""
+    """Asks for the most urgent build that this worker can take, whichever job the notification named."""
 
     worker: Label
     token: str

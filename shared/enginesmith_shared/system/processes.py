@@ -6,6 +6,9 @@ import sys
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
-    """Runs `module.main()`. Unlike with `python -m`, no file in the current folder can stand in for a library."""
+    """The command that runs `module.main()`.
+
+    Unlike with `python -m`, no file in the current folder can shadow a library.
+    """
     program = f"import sys; sys.path[:] = filter(None, sys.path); from {module} import main; main()"
     return [sys.executable, "-c", program, *arguments]

@@ -18,7 +18,7 @@ from enginesmith_worker.agent.blob_cache import BlobCache
 from enginesmith_worker.agent.lease import HeldLease
 from enginesmith_worker.agent.workspace import Workspace
 from enginesmith_worker.build_request import BuildRequest
-from enginesmith_worker.isolation.messages import Order, disk_error
+from enginesmith_worker.isolation.messages import ChildRequest, disk_error
 from enginesmith_worker.isolation.supervisor import Supervisor
 
 log = logging.getLogger("enginesmith.worker")
@@ -70,7 +70,7 @@ class Attempts:
 
     def _fetch(self, held: HeldLease, folder: Path, files: ExitStack) -> BuildRequest:
         def fetch(sha256: str, path: Path) -> Path:
-            files.enter_context(self.blobs.lend(sha256, path, held.stop))
+            files.enter_context(self.blobs.checked_out(sha256, path, held.stop))
             return path
 
         held.set_stage("fetching inputs")
@@ -93,7 +93,7 @@ class Attempts:
         )
 
     def _build(self, held: HeldLease, request: BuildRequest) -> Outcome:
-        ended = self.supervisor.run(Order(build=request), held.stop, held.add_line, held.set_stage)
+        ended = self.supervisor.run(ChildRequest(build=request), held.stop, held.add_line, held.set_stage)
         if ended.error:
             message = ended.error.message.replace(f"{request.onnx.parent}/", "")
             message = message.replace(f"{request.output.parent}/", "")

@@ -16,7 +16,9 @@ from enginesmith_shared.system.files import sha256_file
 
 
 class BlobCache:
-    """A blob is moved out for a build and moved back after it.
+    """A cache of downloaded blobs, limited in bytes.
+
+    A blob is moved out for a build and moved back after it.
 
     That copies nothing, leaves no link for ONNX to refuse, and lets the workers of a machine share one folder.
     """
@@ -25,7 +27,7 @@ class BlobCache:
         self._folder, self._limit, self._connection = folder, limit, connection
 
     @contextmanager
-    def lend(self, sha256: str, path: Path, stop: threading.Event) -> Iterator[None]:
+    def checked_out(self, sha256: str, path: Path, stop: threading.Event) -> Iterator[None]:
         """Put the blob at `path` for the block, checked against its name. Raises `DamagedBlobError` if it is lost."""
         self._folder.mkdir(parents=True, exist_ok=True)
         path.parent.mkdir(parents=True, exist_ok=True)

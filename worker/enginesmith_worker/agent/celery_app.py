@@ -1,4 +1,4 @@
-"""The Celery task that a doorbell rings, and the consumer that listens for it."""
+"""The Celery consumer that wakes a worker when a job is queued."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ _RESTART_SECONDS = 2.0
 def consume(
     broker_url: str, name: str, targets: Sequence[str], work: Callable[[], None], stop: threading.Event
 ) -> None:
-    """Call `work` for each job that is announced for one of `targets`. Blocks for as long as the process lives.
+    """Call `work` for each job that is announced for one of `targets`, for as long as the process lives.
 
-    The task runs in the consumer's own thread, so a busy worker takes no bell from an idle one.
+    No prefetch, so a busy worker leaves messages for idle ones.
     """
     app = Celery("enginesmith", set_as_current=False, fixups=[])
     app.conf.update(celery_settings(broker_url), worker_prefetch_multiplier=1)
     app.set_default()
 
     def build(job_id: str) -> None:
-        log.debug("the doorbell rang", extra={"job_id": job_id})
+        log.debug("a job was announced", extra={"job_id": job_id})
         work()
 
     app.task(name=TASK_NAME, shared=False)(build)

@@ -18,7 +18,9 @@ _QUICKEST_SECONDS = 0.1
 
 
 class HeldLease:
-    """Renewed from a thread for as long as it is entered.
+    """A lease that this worker holds.
+
+    Renewed from a thread for as long as it is entered.
 
     A gateway that cannot be reached does not end the build: only the gateway knows whether the lease has moved on.
     """

@@ -16,10 +16,10 @@ from enginesmith_shared.protocol.workers import PREFIX, Announcement, Claim, Lea
 from enginesmith_worker.agent import celery_app
 from enginesmith_worker.agent.attempt import Attempts
 from enginesmith_worker.agent.blob_cache import BlobCache
-from enginesmith_worker.agent.gpu_lock import gpu_turn
+from enginesmith_worker.agent.gpu_lock import gpu_lock
 from enginesmith_worker.agent.lease import HeldLease
 from enginesmith_worker.agent.workspace import Workspace
-from enginesmith_worker.isolation.messages import Order
+from enginesmith_worker.isolation.messages import ChildRequest
 from enginesmith_worker.isolation.supervisor import Supervisor
 from enginesmith_worker.settings import WorkerSettings
 
@@ -31,7 +31,10 @@ _LONGEST_PAUSE_SECONDS = 2.0
 
 
 class Worker:
-    """`run` blocks until `drain` or `abort`, which any thread or a signal handler may call."""
+    """A worker process's main loop.
+
+    `run` blocks until `drain` or `abort`, which any thread or a signal handler may call.
+    """
 
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
@@ -59,8 +62,8 @@ class Worker:
             names = [each.target for each in self._targets]
             log.info("worker %s is ready for %s", self.name, ", ".join(names), extra={"worker": self.name})
             on_ready()
-            bell = (self._settings.broker_url, self.name, names, self._work, self._draining)
-            threading.Thread(target=celery_app.consume, args=bell, name="celery", daemon=True).start()
+            consumer = (self._settings.broker_url, self.name, names, self._work, self._draining)
+            threading.Thread(target=celery_app.consume, args=consumer, name="celery", daemon=True).start()
             announcer = threading.Thread(target=self._keep_announcing, name="announcer", daemon=True)
             announcer.start()
             while not self._draining.is_set():
@@ -85,7 +88,7 @@ class Worker:
             held.stop.set()
 
     def _detect_targets(self) -> tuple[WorkerTarget, ...]:
-        found = self._supervisor.run(Order(gpu=self._settings.gpu), self._draining)
+        found = self._supervisor.run(ChildRequest(gpu=self._settings.gpu), self._draining)
         if self._draining.is_set():
             return ()
         if found.error:
@@ -109,7 +112,7 @@ class Worker:
         while not self._draining.is_set():
             try:
                 if self.name == self._workspace.name:
-                    self._leave()  # hands back at once what a killed forerunner in this workspace held
+                    self._leave()  # hands back at once what a killed predecessor in this workspace held
                 self._announce(self._draining)
                 return True
             except ServiceError as error:
@@ -129,7 +132,7 @@ class Worker:
         terms = self._connection.parse(Terms, answer)
         self._pause = self._connection.longest_pause = min(terms.lease_seconds / 5, _LONGEST_PAUSE_SECONDS)
         if terms.work_waiting and not self._busy.locked():
-            self._look.set()  # so a lost bell, or a lost Redis, costs only a pause
+            self._look.set()  # so a lost notification, or a lost Redis, costs only a pause
 
     def _keep_announcing(self) -> None:
         while not self._gone.wait(self._pause):
@@ -157,14 +160,14 @@ class Worker:
                 log.exception("the worker met an error of its own, and carries on")
 
     def _build_next(self) -> bool:
-        with ExitStack() as turn:
+        with ExitStack() as locks:
             if self._attempts.gpu is not None and any(each.target != "cpu" for each in self._targets):
-                turn.enter_context(gpu_turn(self._settings.lock_folder, self._attempts.gpu, self._draining))
+                locks.enter_context(gpu_lock(self._settings.lock_folder, self._attempts.gpu, self._draining))
             held = None if self._draining.is_set() else self._claim()
             if held is None:
                 return False
             if held.lease.spec.target == "cpu":
-                turn.close()
+                locks.close()
             self._held = held
             if self._aborted.is_set():
                 return False

@@ -24,7 +24,7 @@ from typing import NoReturn
 
 from enginesmith_shared.errors import EnginesmithError, InputError, MissingExtraError
 from enginesmith_shared.protocol.rest import JobError
-from enginesmith_worker.isolation.messages import Event, Order, disk_error
+from enginesmith_worker.isolation.messages import ChildMessage, ChildRequest, disk_error
 
 PLUGIN_GROUP = "enginesmith.builders"
 _PR_SET_PDEATHSIG = 1
@@ -36,10 +36,10 @@ def main() -> NoReturn:
     os.set_inheritable(events, False)
     _load(sys.argv[2:])
     while line := sys.stdin.readline():
-        order = Order.model_validate_json(line)
+        request = ChildRequest.model_validate_json(line)
         if (pid := os.fork()) == 0:
-            _run_child(order, events)
-        _emit(events, Event(exit_status=_wait_for(pid)))
+            _run_child(request, events)
+        _emit(events, ChildMessage(exit_status=_wait_for(pid)))
     os._exit(0)
 
 
@@ -63,11 +63,11 @@ def _wait_for(pid: int) -> int:
     return os.waitstatus_to_exitcode(ended[1])
 
 
-def _run_child(order: Order, events: int) -> NoReturn:
+def _run_child(request: ChildRequest, events: int) -> NoReturn:
     try:
         _detach()
-        _emit(events, Event(pid=os.getpid()))
-        outcome = _outcome(order, events)
+        _emit(events, ChildMessage(pid=os.getpid()))
+        outcome = _outcome(request, events)
         sys.stdout.flush()
         _emit(events, outcome)
         os._exit(0)
@@ -90,25 +90,27 @@ def _detach() -> None:
     logging.getLogger("enginesmith").setLevel(logging.INFO)
 
 
-def _outcome(order: Order, events: int) -> Event:
+def _outcome(request: ChildRequest, events: int) -> ChildMessage:
     from enginesmith_worker.jobs.build import bundle as build
 
     try:
-        if order.build is None:
-            return _detect(order.gpu)
-        os.chdir(order.build.output.parent)
-        return Event(report=build.build_bundle(order.build, lambda stage: _emit(events, Event(stage=stage))))
+        if request.build is None:
+            return _detect(request.gpu)
+        os.chdir(request.build.output.parent)
+        return ChildMessage(
+            report=build.build_bundle(request.build, lambda stage: _emit(events, ChildMessage(stage=stage)))
+        )
     except EnginesmithError as error:
         machines_fault = isinstance(error, MissingExtraError) or isinstance(error.__cause__, OSError)
         # The client tells bad input from a failed build by the code alone.
         known = not isinstance(error, InputError) or error.code == type(error).code
         code = error.code if known else InputError.code
-        return Event(error=JobError(code=code, message=error.message, hint=error.hint), retry=machines_fault)
+        return ChildMessage(error=JobError(code=code, message=error.message, hint=error.hint), retry=machines_fault)
     except OSError as error:
-        return Event(error=disk_error(error), retry=True)
+        return ChildMessage(error=disk_error(error), retry=True)
 
 
-def _detect(gpu: int | None) -> Event:
+def _detect(gpu: int | None) -> ChildMessage:
     from enginesmith_runtime import devices
     from enginesmith_worker import builders
 
@@ -118,10 +120,10 @@ def _detect(gpu: int | None) -> Event:
     elif gpu not in found:
         listing = ", ".join(f"{index} ({name})" for index, name in found.items()) or "none"
         raise InputError(f"there is no GPU {gpu}; this machine has {listing}", "enginesmith doctor says what was found")
-    return Event(targets=tuple(builders.local_targets(gpu)), gpu=gpu)
+    return ChildMessage(targets=tuple(builders.local_targets(gpu)), gpu=gpu)
 
 
-def _emit(events: int, event: Event) -> None:
+def _emit(events: int, message: ChildMessage) -> None:
     # The leading newline ends any line that a killed child left unfinished.
     with open(events, "w", encoding="utf-8", closefd=False) as pipe:
-        pipe.write(f"\n{event.model_dump_json()}\n")
+        pipe.write(f"\n{message.model_dump_json()}\n")

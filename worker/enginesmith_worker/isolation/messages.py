@@ -7,7 +7,7 @@ from enginesmith_shared.protocol.rest import JobError, JobReport, WorkerTarget
 from enginesmith_worker.build_request import BuildRequest
 
 
-class Order(Record):
+class ChildRequest(Record):
     """Asks for one child. With no `build`, the child reports what this machine can build for."""
 
     build: BuildRequest | None = None
@@ -15,7 +15,7 @@ class Order(Record):
     """The GPU to detect targets with; None for the first, if there is one."""
 
 
-class Event(Record):
+class ChildMessage(Record):
     """Each line sets one field, or `targets` with `gpu`, or `error` with `retry`."""
 
     pid: int | None = None

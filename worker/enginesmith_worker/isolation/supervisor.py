@@ -19,7 +19,7 @@ from enginesmith_shared.protocol.rest import JobError
 from enginesmith_shared.system.processes import python_command
 from enginesmith_shared.system.sizes import format_bytes
 from enginesmith_worker.isolation.environment import build_environment
-from enginesmith_worker.isolation.messages import Event, Order
+from enginesmith_worker.isolation.messages import ChildMessage, ChildRequest
 from enginesmith_worker.settings import WorkerSettings
 
 _WATCH_SECONDS = 0.1
@@ -40,54 +40,54 @@ class Supervisor:
 
     def run(
         self,
-        order: Order,
+        request: ChildRequest,
         stop: threading.Event,
         on_log: Callable[[str], None] = lambda line: None,
         on_stage: Callable[[str], None] = lambda stage: None,
-    ) -> Event:
+    ) -> ChildMessage:
         """The child's last word: `report`, `targets` or `error`. Setting `stop` kills it."""
         if stop.is_set():
-            return Event(error=JobError(code="cancelled", message="the build was stopped before it began"))
+            return ChildMessage(error=JobError(code="cancelled", message="the build was stopped before it began"))
         if self._forker.process.poll() is not None:
             self._forker.close()
             self._forker = _Forker(self._settings)
         last_lines: deque[str] = deque(maxlen=_LAST_LINES)
         outcome, pid, status = None, None, 0
         started = checked = time.monotonic()
-        for heard in self._forker.follow(order):
-            if isinstance(heard, str):
-                last_lines.append(heard)
-                on_log(heard)
-            elif heard and heard.pid:
-                pid = heard.pid
-            elif heard and heard.stage is not None:
-                on_stage(heard.stage)
-            elif heard and heard.exit_status is not None:
-                status = heard.exit_status
-            elif heard:
-                outcome = outcome or heard
-            breach = None
-            if pid and order.build and time.monotonic() - checked >= _LIMITS_SECONDS:
+        for message in self._forker.follow(request):
+            if isinstance(message, str):
+                last_lines.append(message)
+                on_log(message)
+            elif message and message.pid:
+                pid = message.pid
+            elif message and message.stage is not None:
+                on_stage(message.stage)
+            elif message and message.exit_status is not None:
+                status = message.exit_status
+            elif message:
+                outcome = outcome or message
+            exceeded = None
+            if pid and request.build and time.monotonic() - checked >= _LIMITS_SECONDS:
                 checked = time.monotonic()
-                breach = self._breach(pid, checked - started)
-            if breach or stop.is_set():
-                outcome = outcome or breach
+                exceeded = self._limit_exceeded(pid, checked - started)
+            if exceeded or stop.is_set():
+                outcome = outcome or exceeded
                 _kill_group(pid or self._forker.process.pid)
         if pid and self._forker.process.poll() is not None:
             _kill_group(pid)
-        return outcome or Event(error=_crash(status, list(last_lines)), retry=True)
+        return outcome or ChildMessage(error=_crash(status, list(last_lines)), retry=True)
 
-    def _breach(self, pid: int, seconds: float) -> Event | None:
+    def _limit_exceeded(self, pid: int, seconds: float) -> ChildMessage | None:
         limit = self._settings.build_seconds
         if seconds > limit:
             message = f"the build was stopped at the worker's time limit of {limit:g} s"
             hint = "raise ENGINESMITH_BUILD_SECONDS on the worker"
-            return Event(error=JobError(code="time_limit", message=message, hint=hint))
+            return ChildMessage(error=JobError(code="time_limit", message=message, hint=hint))
         used, limit = _resident_bytes(pid), self._settings.build_memory
         if used > limit:
             message = f"the build was stopped at {format_bytes(used)}, over the memory limit of {format_bytes(limit)}"
             hint = "narrow the range, or raise ENGINESMITH_BUILD_MEMORY on the worker"
-            return Event(error=JobError(code="memory_limit", message=message, hint=hint))
+            return ChildMessage(error=JobError(code="memory_limit", message=message, hint=hint))
         return None
 
 
@@ -120,25 +120,25 @@ class _Forker:
         while self._unfinished:
             os.close(self._unfinished.popitem()[0])
 
-    def follow(self, order: Order) -> Iterator[Event | str | None]:
+    def follow(self, request: ChildRequest) -> Iterator[ChildMessage | str | None]:
         """Start a child. Yields events, lines of output, and None when it is quiet; the exit status comes last."""
         assert self.process.stdin
         with suppress(BrokenPipeError):
-            self.process.stdin.write(order.model_dump_json().encode() + b"\n")
+            self.process.stdin.write(request.model_dump_json().encode() + b"\n")
         status = None
         while status is None:
             self._selector.select(_WATCH_SECONDS)
             status = self.process.poll()
             for line in self._read_lines(self._events):
                 with suppress(ValidationError):
-                    event = Event.model_validate_json(line)
-                    status = status if event.exit_status is None else event.exit_status
-                    yield event
+                    message = ChildMessage.model_validate_json(line)
+                    status = status if message.exit_status is None else message.exit_status
+                    yield message
             for line in self._read_lines(self._output, flush=status is not None):
                 yield line[:_LINE_BYTES].decode(errors="replace").replace("\0", "").rstrip()
             self._unfinished[self._output] = self._unfinished[self._output][:_LINE_BYTES]
             yield None
-        yield Event(exit_status=status)
+        yield ChildMessage(exit_status=status)
 
     def _read_lines(self, pipe: int, *, flush: bool = False) -> list[bytes]:
         data = self._unfinished[pipe]

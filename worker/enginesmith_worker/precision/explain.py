@@ -21,7 +21,7 @@ from enginesmith_worker.jobs.build.measurement import element_count
 from enginesmith_worker.passes import normalise
 from enginesmith_worker.precision.patterns import MODULE_KEY, matches, patterns_for
 from enginesmith_worker.precision.plan import Plan, plan_precision
-from enginesmith_worker.precision.variants import Failure, Trials, relative_error
+from enginesmith_worker.precision.variants import Failure, Variants, relative_error
 
 _MAX_TRIALS = 48
 _SPARE = 0.5
@@ -72,8 +72,8 @@ def explain(
     with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:
         on_stage(f"comparing {precision} with fp32")
         plan = plan_precision(model, signature, samples, precision, keep_fp32, Path(folder))
-        trials = Trials(model, signature, plan, samples, Path(folder))
-        failure = trials.first_failure((), samples, tolerance)
+        variants = Variants(model, signature, plan, samples, Path(folder))
+        failure = variants.first_failure((), samples, tolerance)
         result = Explanation(
             precision=precision,
             passed=failure is None,
@@ -86,10 +86,10 @@ def explain(
         if failure is None:
             return result
         on_stage("looking for the fewest nodes to keep in fp32")
-        patterns, kept = _mend(model, plan, trials, samples, failure.sample)
+        patterns, kept = _find_fix(model, plan, variants, samples, failure.sample)
         found = {
             "failure": _describe(failure),
-            "departure": _first_departure(model, plan, trials, failure, kept),
+            "departure": _first_departure(model, plan, variants, failure, kept),
             "keep_fp32": (*keep_fp32, *patterns),
             "low_precision_nodes": len(plan.lowered - kept),
         }
@@ -101,21 +101,24 @@ def _describe(failure: Failure) -> FailedOutput:
     return FailedOutput(name=score.name, sample=sample.label, input_shapes=sample.shapes, problem=str(score.problem))
 
 
-def _mend(
-    model: ir.Model, plan: Plan, trials: Trials, samples: Sequence[Sample], failing: Sample
+def _find_fix(
+    model: ir.Model, plan: Plan, variants: Variants, samples: Sequence[Sample], failing: Sample
 ) -> tuple[list[str], set[str]]:
-    """Patterns, and the nodes they keep. The search runs on the samples that have failed, and the proof on all."""
+    """The patterns that fix the failure, and the nodes that they keep.
+
+    The search runs on the samples that have failed, and the final check on all.
+    """
     nodes = [node for node in model.graph if node.name in plan.lowered]
     tolerance = TOLERANCES[plan.precision]
-    witnesses = [failing]
+    failing_samples = [failing]
     for _ in samples:
-        needed = _fewest([str(node.name) for node in nodes], trials, witnesses, _with_spare(tolerance))
+        needed = _fewest([str(node.name) for node in nodes], variants, failing_samples, _with_spare(tolerance))
         patterns = patterns_for(needed, nodes)
         kept = {str(node.name) for node in nodes if any(matches(pattern, node) for pattern in patterns)}
-        failure = trials.first_failure(kept, samples, tolerance)
+        failure = variants.first_failure(kept, samples, tolerance)
         if failure is None:
             return patterns, kept
-        witnesses.append(failure.sample)
+        failing_samples.append(failure.sample)
     return ["*"], set(plan.lowered)
 
 
@@ -124,7 +127,7 @@ def _with_spare(tolerance: Tolerance) -> Tolerance:
     return tolerance.model_copy(update=limits)
 
 
-def _fewest(names: list[str], trials: Trials, samples: Sequence[Sample], tolerance: Tolerance) -> set[str]:
+def _fewest(names: list[str], variants: Variants, samples: Sequence[Sample], tolerance: Tolerance) -> set[str]:
     """Start with every node in fp32, which passes, and let ever smaller runs of them go while it still does."""
     kept = set(names)
     runs = deque(_halves(names))
@@ -132,7 +135,7 @@ def _fewest(names: list[str], trials: Trials, samples: Sequence[Sample], toleran
         if not runs:
             break
         run = runs.popleft()
-        if trials.first_failure(kept.difference(run), samples, tolerance):
+        if variants.first_failure(kept.difference(run), samples, tolerance):
             runs.extend(_halves(run))
         else:
             kept.difference_update(run)
@@ -144,14 +147,14 @@ def _halves(run: list[str]) -> list[list[str]]:
     return [run[:middle], run[middle:]] if middle else []
 
 
-def _first_departure(model: ir.Model, plan: Plan, trials: Trials, failure: Failure, kept: set[str]) -> Departure:
+def _first_departure(model: ir.Model, plan: Plan, variants: Variants, failure: Failure, kept: set[str]) -> Departure:
     """The first node that is out of tolerance, and that the mend puts right: other errors do not reach the output."""
-    exact, rounded, mended = (trials.sketches(names, failure.sample) for names in (plan.lowered, (), kept))
+    exact, rounded, fixed = (variants.subsamples(names, failure.sample) for names in (plan.lowered, (), kept))
     errors: dict[ir.Node, float] = {}
     for node in model.graph:
         for name in (str(value.name) for value in node.outputs if value.name in exact):
             error = relative_error(exact[name], rounded[name])
-            if relative_error(exact[name], mended[name]) < error * _SPARE:
+            if relative_error(exact[name], fixed[name]) < error * _SPARE:
                 errors[node] = max(error, errors.get(node, 0))
     # An output can also fail on a few wild elements, with no tensor out of tolerance as a whole.
     limit = min(TOLERANCES[plan.precision].rel_l2, max(errors.values(), default=0) * _SPARE)

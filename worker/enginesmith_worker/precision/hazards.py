@@ -71,8 +71,8 @@ class _Finder:
                 problem = f"reaches {span.peak:.3g}"
             elif value in counts:
                 problem = f"counts up to {span.peak:.0f}, and integers are exact only up to {self.largest_integer}"
-            elif span.quietest < self.smallest * MARGIN:
-                problem = f"is as small as {span.quietest:.3g}"
+            elif span.smallest_peak < self.smallest * MARGIN:
+                problem = f"is as small as {span.smallest_peak:.3g}"
                 users = [node for node, position in value.uses() if not _is_added(node, position)]
             else:
                 continue
@@ -81,7 +81,10 @@ class _Finder:
             yield from ((user, f"its input {value.name} {problem}") for user in users)
 
     def _margin(self, value: ir.Value, margins: dict[ir.Value, float]) -> float:
-        """A square or an exponential grows faster than its input, and so does a sum of them."""
+        """The headroom that a value needs.
+
+        A square or an exponential grows faster than its input, and so does a sum of them.
+        """
         node = value.producer()
         if node is None:
             return 1.0 if value.is_initializer() else MARGIN
@@ -117,7 +120,7 @@ class _Finder:
         return op_of(node) in _CARRYING and any(each in counts for each in inputs_of(node))
 
     def hidden_inside(self) -> Iterator[tuple[ir.Node, str]]:
-        """Values within one node, which no tap sees."""
+        """Hazards in a node's intermediate values, which instrumenting cannot see."""
         for node in self.graph:
             if node.inputs and (reason := self._inner_hazard(node)):
                 yield node, reason
@@ -166,5 +169,8 @@ class _Finder:
 
 
 def _is_added(node: ir.Node, position: int) -> bool:
-    """Losing a tiny term costs nothing, unless the sum is tiny too or a divisor, which other rules find."""
+    """Whether the input is only added to another value.
+
+    Losing a tiny term costs nothing, unless the sum is tiny too or a divisor, which other rules find.
+    """
     return op_of(node) in ("Add", "Sub", "Sum") or (position > 1 and (has_weights(node) or "Norm" in op_of(node)))

@@ -1,4 +1,4 @@
-"""Looking inside a running graph without holding its tensors: each is reduced where it is made."""
+"""Reads statistics of every tensor in a running graph, reducing each where it is made."""
 
 from __future__ import annotations
 
@@ -18,20 +18,20 @@ from enginesmith_shared.formats.signature import describe_shapes
 from enginesmith_shared.system.extras import require
 from enginesmith_worker.onnx_runtime import open_session, plain_reason, session_options
 
-Tap = Callable[[ir.tape.Tape, ir.Value], Sequence[ir.Value]]
+Reducer = Callable[[ir.tape.Tape, ir.Value], Sequence[ir.Value]]
 """Records the nodes that reduce a value, and returns what to fetch. Nothing, for a value of no interest."""
 Readings = Mapping[str, Sequence[Array]]
-"""What was fetched, by the name of the tapped value."""
+"""What was fetched, by the name of the reduced value."""
 
 
 @contextmanager
-def tapped(model: ir.Model, tap: Tap, scratch: Path) -> Iterator[Callable[[Sample], Readings]]:
-    """Yields a function that runs a sample through a copy of the model, with a tap on each input and node output."""
+def instrumented(model: ir.Model, reducer: Reducer, scratch: Path) -> Iterator[Callable[[Sample], Readings]]:
+    """Yields a function that runs a sample, and applies `reducer` to each input and node output."""
     model = model.clone()
-    fetched = _insert_taps(model, tap)
+    fetched = _instrument(model, reducer)
     options = session_options()
-    # In the graph's own order, each tap runs straight after its producer, and the tensor is freed as usual.
-    # The default order runs the model first, and keeps every tensor for the taps.
+    # In the graph's own order, each reduction runs straight after its producer, and the tensor is freed as usual.
+    # The default order runs the model first, and keeps every tensor for the reductions.
     options.execution_order = require("onnxruntime", "cpu").ExecutionOrder.PRIORITY_BASED
     options.graph_optimization_level = require("onnxruntime", "cpu").GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_mem_pattern = False
@@ -48,22 +48,22 @@ def tapped(model: ir.Model, tap: Tap, scratch: Path) -> Iterator[Callable[[Sampl
         return {value: [next(arrays) for _ in names] for value, names in fetched.items()}
 
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        path = Path(folder) / "tapped.onnx"
+        path = Path(folder) / "instrumented.onnx"
         save_onnx(model, path, external=True)
         session = open_session(path, options)
         yield read if fetched else lambda sample: {}
 
 
-def _insert_taps(model: ir.Model, tap: Tap) -> dict[str, list[str]]:
+def _instrument(model: ir.Model, reducer: Reducer) -> dict[str, list[str]]:
     graph = model.graph
     fetched = {}
     for value in [*graph_inputs(model), *(value for node in graph for value in node.outputs if value.name)]:
         tape = ir.tape.Tape()
-        results = tap(tape, value)
+        results = reducer(tape, value)
         if not results:
             continue
         for number, node in enumerate(tape.nodes):
-            node.name = node.outputs[0].name = f"{value.name}__tap{number}"
+            node.name = node.outputs[0].name = f"{value.name}__reduced{number}"
         if producer := value.producer():
             graph.insert_after(producer, tape.nodes)
         elif len(graph):

@@ -73,5 +73,8 @@ def _upstream(start: list[ir.Value], ends_path: Callable[[ir.Node], bool], seen:
 
 
 def _squares_a_layer(node: ir.Node) -> bool:
-    """A variance starts here. What lies before it is the layer being normalised, which may be narrow."""
+    """Whether the node squares a layer's output.
+
+    A variance starts here. What lies before it is the layer being normalised, which may be narrow.
+    """
     return ops.is_square(node) and (op_of(node) == "Mul" or not _is_root_or_inverse(node))

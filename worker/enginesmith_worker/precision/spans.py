@@ -11,20 +11,22 @@ import numpy as np
 import onnx_ir as ir
 
 from enginesmith_shared.formats.samples import Sample
-from enginesmith_worker.precision.instrument import tapped
+from enginesmith_worker.precision.instrument import instrumented
 
 
 @dataclass(frozen=True)
 class Span:
     peak: float = 0.0
     """The largest magnitude in any sample. Infinite if one held an infinity, which hides the finite values."""
-    quietest: float = math.inf
+    smallest_peak: float = math.inf
     """The peak of the sample in which it is smallest, but not zero."""
     shape: tuple[int, ...] = ()
     """In the sample in which it has the most elements."""
 
     def including(self, peak: float, shape: tuple[int, ...]) -> Span:
-        return Span(max(self.peak, peak), min(self.quietest, peak or math.inf), max(shape, self.shape, key=math.prod))
+        return Span(
+            max(self.peak, peak), min(self.smallest_peak, peak or math.inf), max(shape, self.shape, key=math.prod)
+        )
 
 
 Spans = dict[str, Span]
@@ -34,7 +36,7 @@ Spans = dict[str, Span]
 def measure_spans(model: ir.Model, samples: Sequence[Sample], scratch: Path) -> Spans:
     """Needs types on the values. Covers the main graph's inputs and node outputs."""
     spans: Spans = {}
-    with tapped(model, _extremes, scratch) as read:
+    with instrumented(model, _extremes, scratch) as read:
         for sample in samples:
             for name, (low, high, shape) in read(sample).items():
                 if shape.all():

@@ -19,12 +19,12 @@ from enginesmith_shared.formats.signature import Signature
 from enginesmith_shared.scoring import Score, Tolerance, score_outputs
 from enginesmith_worker.passes.opset import raise_opset
 from enginesmith_worker.passes.structure import values_of
-from enginesmith_worker.precision.instrument import Readings, tapped
+from enginesmith_worker.precision.instrument import Readings, instrumented
 from enginesmith_worker.precision.plan import Plan
 
-_SKETCH_SIZE = 4096
-_STRIDE = 1_000_003  # a prime, so that a sketch does not fall in step with a tensor's channels
-_SKETCH_OPSET = 13
+_SUBSAMPLE_SIZE = 4096
+_STRIDE = 1_000_003  # a prime, so that a subsample does not fall in step with a tensor's channels
+_SUBSAMPLE_OPSET = 13
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,11 @@ class Failure:
     score: Score
 
 
-class Trials:
-    """`kept`, throughout, names the nodes that stay in fp32 beyond those that the plan keeps."""
+class Variants:
+    """Runs the model with different sets of nodes in low precision.
+
+    `kept`, throughout, names the nodes that stay in fp32 beyond those that the plan keeps.
+    """
 
     def __init__(self, model: ir.Model, signature: Signature, plan: Plan, samples: Sequence[Sample], scratch: Path):
         self._model, self._signature, self._plan, self._scratch = model, signature, plan, scratch
@@ -50,16 +53,16 @@ class Trials:
                         return Failure(sample, score)
         return None
 
-    def sketches(self, kept: Collection[str], sample: Sample) -> Readings:
+    def subsamples(self, kept: Collection[str], sample: Sample) -> Readings:
         """A bounded part of every value of the fp32 graph, for `relative_error`."""
         names = {value.name for value in values_of(self._model.graph)}
         model = self._variant(kept)
-        raise_opset(model, _SKETCH_OPSET)
+        raise_opset(model, _SUBSAMPLE_OPSET)
 
-        def tap(tape: ir.tape.Tape, value: ir.Value) -> list[ir.Value]:
-            return _sketch(tape, value) if value.name in names else []
+        def reducer(tape: ir.tape.Tape, value: ir.Value) -> list[ir.Value]:
+            return _subsample(tape, value) if value.name in names else []
 
-        with tapped(model, tap, self._scratch) as read:
+        with instrumented(model, reducer, self._scratch) as read:
             return read(sample)
 
     def _variant(self, kept: Collection[str]) -> ir.Model:
@@ -75,7 +78,7 @@ class Trials:
         return Session(self._signature, "cpu", path)
 
 
-def _sketch(tape: ir.tape.Tape, value: ir.Value) -> list[ir.Value]:
+def _subsample(tape: ir.tape.Tape, value: ir.Value) -> list[ir.Value]:
     """Elements spread over the tensor, and its largest magnitude, which shows an overflow that they miss."""
     if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING:
         return []
@@ -85,13 +88,13 @@ def _sketch(tape: ir.tape.Tape, value: ir.Value) -> list[ir.Value]:
 
     flat = tape.op("Reshape", [tape.op("Cast", [value], {"to": int(ir.DataType.FLOAT)}), integers(-1)])
     size = tape.op("Shape", [flat])
-    steps = tape.op("Slice", [integers(*range(0, _SKETCH_SIZE * _STRIDE, _STRIDE)), integers(0), size])
+    steps = tape.op("Slice", [integers(*range(0, _SUBSAMPLE_SIZE * _STRIDE, _STRIDE)), integers(0), size])
     positions = tape.op("Mod", [steps, tape.op("Max", [size, integers(1)])])
     return [tape.op("Gather", [flat, positions]), tape.op("ReduceMax", [tape.op("Abs", [flat])], {"keepdims": 0})]
 
 
 def relative_error(expected: Sequence[Array], actual: Sequence[Array]) -> float:
-    """The relative L2 error between two sketches; infinite where they differ in size or in what is finite."""
+    """The relative L2 error between two subsamples; infinite where they differ in size or in what is finite."""
     (want, want_peak), (got, got_peak) = expected, actual
     finite = np.isfinite(want)
     if want.shape != got.shape or (finite != np.isfinite(got)).any() or np.isfinite(want_peak) != np.isfinite(got_peak):

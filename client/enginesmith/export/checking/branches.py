@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from enginesmith.export import source_lines
-from enginesmith.export.checking.guards import Guard, witnesses
-from enginesmith.export.checking.points import Point
-from enginesmith.export.checking.reference_runner import Skipped, Trials
+from enginesmith.export.checking.guards import Guard, violations
+from enginesmith.export.checking.probe_sizes import Probe
+from enginesmith.export.checking.reference_runner import ReferenceRunner, Skipped
 from enginesmith.export.ranges.axes import AxisNames, Sizes
 from enginesmith.export.sources.base import CannotRun, Trace
 from enginesmith_shared.errors import ExportError
@@ -17,10 +17,10 @@ _MAX_TRACES = 8
 
 
 @dataclass(frozen=True)
-class Witness:
+class GuardViolation:
     """Sizes at which the model does not do what was traced, because `guard` is broken."""
 
-    point: Point
+    probe: Probe
     guard: Guard
 
     @property
@@ -30,10 +30,10 @@ class Witness:
         return self.guard.is_branch and not self.guard.is_rounding and lines[-1].is_users
 
 
-def find_witnesses(trace: Trace, trials: Trials, names: AxisNames) -> Iterator[Witness | str]:
-    """A branch that was not taken can hold more branches, so it is traced too, once its witnesses have passed.
+def find_violations(trace: Trace, reference: ReferenceRunner, names: AxisNames) -> Iterator[GuardViolation | str]:
+    """Yield the sizes that break each guard, and a sentence for each branch that could not be traced.
 
-    A string is a sentence about a branch that could not be traced.
+    A branch that was not taken can hold more branches, so it is traced too, once its own probes have passed.
     """
     pending, seen, traces = [trace], set(), 1
     while pending:
@@ -44,14 +44,14 @@ def find_witnesses(trace: Trace, trials: Trials, names: AxisNames) -> Iterator[W
             if reached in seen:
                 continue
             seen.add(reached)
-            found = witnesses(guard, guards[:number], names.signature, current.sizes)
+            found = violations(guard, guards[:number], names.signature, current.sizes)
             if not guard.is_branch:  # it picks a kernel or states a requirement, and the nearest size shows which
                 found = found[:1]
-            probed = [Witness(Point("guard", sizes), guard) for sizes in found]
+            probed = [GuardViolation(Probe("guard", sizes), guard) for sizes in found]
             yield from probed
             if guard.is_branch and not guard.is_rounding and probed and _may_hide_more(probed):
                 traces += 1
-                other_side = _trace_at(found[0], trials, names) if traces <= _MAX_TRACES else "there are too many"
+                other_side = _trace_at(found[0], reference, names) if traces <= _MAX_TRACES else "there are too many"
                 if isinstance(other_side, Trace):
                     pending.append(other_side)
                 elif other_side:
@@ -59,17 +59,20 @@ def find_witnesses(trace: Trace, trials: Trials, names: AxisNames) -> Iterator[W
                     yield f"a branch on a size was probed, but not searched for further branches: {other_side}{place}"
 
 
-def _trace_at(sizes: Sizes, trials: Trials, names: AxisNames) -> Trace | str | None:
+def _trace_at(sizes: Sizes, reference: ReferenceRunner, names: AxisNames) -> Trace | str | None:
     """The trace, or why there is none. None if the model cannot run there, so that there is nothing to search."""
     try:
-        return trials.source.trace(trials.answer(sizes).inputs, names)
+        return reference.source.trace(reference.answer(sizes).inputs, names)
     except CannotRun:
         return None
     except (Skipped, ExportError) as error:
         return str(error).partition("\n")[0]
 
 
-def _may_hide_more(probed: Sequence[Witness]) -> bool:
-    """A library's shortcut for one size, such as attention's for one token, is left to the probes at that size."""
+def _may_hide_more(probed: Sequence[GuardViolation]) -> bool:
+    """Whether the other side of a branch is worth tracing.
+
+    A library's shortcut for one size, such as attention's for one token, is left to the probes at that size.
+    """
     first = probed[0]
-    return len(probed) > 1 or (first.own_code and len(first.point.sizes) > len(first.guard.symbols))
+    return len(probed) > 1 or (first.own_code and len(first.probe.sizes) > len(first.guard.symbols))

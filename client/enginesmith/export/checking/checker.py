@@ -5,17 +5,17 @@ from __future__ import annotations
 from contextlib import suppress
 
 from enginesmith.export import source_lines
-from enginesmith.export.checking import probes
-from enginesmith.export.checking.branches import Witness
+from enginesmith.export.checking import probe_inputs
+from enginesmith.export.checking.branches import GuardViolation
 from enginesmith.export.checking.comparison import Comparison, Difference
 from enginesmith.export.checking.guards import Guard, first_broken
-from enginesmith.export.checking.reference_runner import Answer, Skipped, Trials
+from enginesmith.export.checking.reference_runner import ReferenceRun, ReferenceRunner, Skipped
 from enginesmith.export.ranges.axes import STATIC_WAY_OUT, AxisNames, Sizes
 from enginesmith.export.sources.base import CannotRun, Trace
 from enginesmith_shared.errors import ExportError, InvalidValueError
 
 
-class Wrong(Exception):
+class GraphMismatch(Exception):
     """This trace is not right across the range, though one made at `retry` might be."""
 
     def __init__(self, error: ExportError, retry: Sizes) -> None:
@@ -24,10 +24,10 @@ class Wrong(Exception):
 
 
 class Checker:
-    def __init__(self, comparison: Comparison, trace: Trace, trials: Trials, names: AxisNames) -> None:
+    def __init__(self, comparison: Comparison, trace: Trace, reference: ReferenceRunner, names: AxisNames) -> None:
         self._comparison = comparison
         self._trace = trace
-        self._trials = trials
+        self._reference = reference
         self._names = names
         self._guards = trace.guards()
         self._branches = [guard for guard in self._guards if guard.is_branch]
@@ -36,7 +36,7 @@ class Checker:
         self.worst_rel_l2 = 0.0
         self.checked: set[tuple[int, ...]] = set()
 
-    def check_frame(self, label: str, sizes: Sizes, answer: Answer, *, was_narrowed: bool) -> None:
+    def check_frame(self, label: str, sizes: Sizes, answer: ReferenceRun, *, was_narrowed: bool) -> None:
         """At the very sizes that were traced, a difference is no fault of the range."""
         if sizes != self._trace.sizes:
             self.check(sizes, answer)
@@ -49,43 +49,47 @@ class Checker:
                 else "look for NumPy, .item() or state in forward(), or an operator whose ONNX form differs",
             )
 
-    def check(self, sizes: Sizes, answer: Answer) -> None:
-        """Raises `Wrong`."""
+    def check(self, sizes: Sizes, answer: ReferenceRun) -> None:
+        """Raises `GraphMismatch`."""
         if difference := self._difference(sizes, answer):
             guard = first_broken(self._branches, sizes) or first_broken(self._guards, sizes)
-            raise self._wrong(sizes, answer, difference, guard)
+            raise self._mismatch(sizes, answer, difference, guard)
 
-    def check_witness(self, witness: Witness, answer: Answer) -> None:
+    def check_violation(self, violation: GuardViolation, answer: ReferenceRun) -> None:
         """Beyond a branch, any error well above rounding means other maths."""
-        sizes = witness.point.sizes
-        if not witness.guard.is_branch and self._trials.key(sizes) in self.checked:
+        sizes = violation.probe.sizes
+        if not violation.guard.is_branch and self._reference.key(sizes) in self.checked:
             return
-        difference = self._comparison.difference(answer, self._rounding if witness.guard.is_branch else None)
-        if not difference and witness.own_code:
-            difference = self._loud_difference(answer)
+        difference = self._comparison.difference(answer, self._rounding if violation.guard.is_branch else None)
+        if not difference and violation.own_code:
+            difference = self._difference_on_noise(answer)
         if difference:
-            raise self._wrong(sizes, answer, difference, witness.guard)
-        self.checked.add(self._trials.key(sizes))
+            raise self._mismatch(sizes, answer, difference, violation.guard)
+        self.checked.add(self._reference.key(sizes))
 
-    def _difference(self, sizes: Sizes, answer: Answer) -> Difference | None:
+    def _difference(self, sizes: Sizes, answer: ReferenceRun) -> Difference | None:
         difference = self._comparison.difference(answer)
         if not difference:
-            self.checked.add(self._trials.key(sizes))
+            self.checked.add(self._reference.key(sizes))
             self.worst_rel_l2 = max(self.worst_rel_l2, self._comparison.last_rel_l2)
             if not first_broken(self._branches, sizes):
                 self._rounding = max(self._rounding, self._comparison.last_rel_l2)
         return difference
 
-    def _loud_difference(self, answer: Answer) -> Difference | None:
+    def _difference_on_noise(self, answer: ReferenceRun) -> Difference | None:
         """It counts only if the same noise makes no difference at the traced sizes."""
         with suppress(CannotRun, Skipped, InvalidValueError):
-            if difference := self._comparison.difference(self._trials.run(probes.loud(answer.inputs))):
-                control = self._trials.run(probes.loud(self._trials.answer(self._trace.sizes).inputs))
+            if difference := self._comparison.difference(self._reference.run(probe_inputs.large_noise(answer.inputs))):
+                control = self._reference.run(
+                    probe_inputs.large_noise(self._reference.answer(self._trace.sizes).inputs)
+                )
                 if not self._comparison.difference(control):
                     return Difference(f"on large values, {difference.text}")
         return None
 
-    def _wrong(self, sizes: Sizes, answer: Answer, difference: Difference, guard: Guard | None) -> Wrong:
+    def _mismatch(
+        self, sizes: Sizes, answer: ReferenceRun, difference: Difference, guard: Guard | None
+    ) -> GraphMismatch:
         names = self._names
         symbols = guard.symbols if guard else self._culprits(sizes)
         message = (
@@ -100,13 +104,13 @@ class Checker:
             case = guard.describe({symbol: names.in_python(symbol) for symbol in symbols})
             message += f"; the export kept only the case {case}{source_lines.where(guard.stack)}"
         else:
-            fork = self._trials.source.fork(self._trials.inputs(self._trace.sizes), answer.inputs)
+            fork = self._reference.source.fork(self._reference.inputs(self._trace.sizes), answer.inputs)
             message += source_lines.where(fork or difference.stack or self._trace.suspect())
             if any(sizes[symbol] == 0 for symbol in symbols):
                 remedy = "start the range at 1, and treat an empty input outside the model"
             elif not fork:
                 remedy = "narrow the range, or make that code mean the same at every size"
-        return Wrong(ExportError(message, f"{remedy}, {STATIC_WAY_OUT}"), sizes)
+        return GraphMismatch(ExportError(message, f"{remedy}, {STATIC_WAY_OUT}"), sizes)
 
     def _culprits(self, sizes: Sizes) -> list[str]:
         """The one axis that is enough to make the graph wrong, or else all that differ from the traced sizes."""
@@ -114,6 +118,6 @@ class Checker:
         moved = [symbol for symbol, size in sizes.items() if size != traced[symbol]] or list(sizes)
         for symbol in moved:
             with suppress(CannotRun, Skipped):
-                if self._comparison.difference(self._trials.answer(traced | {symbol: sizes[symbol]}, keep=False)):
+                if self._comparison.difference(self._reference.answer(traced | {symbol: sizes[symbol]}, keep=False)):
                     return [symbol]
         return moved

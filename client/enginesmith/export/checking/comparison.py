@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from enginesmith.export import source_lines
-from enginesmith.export.checking.reference_runner import Answer
+from enginesmith.export.checking.reference_runner import ReferenceRun
 from enginesmith_runtime.session import Session
 from enginesmith_shared.errors import CapacityExceededError, ExecutionError, ExportError, InvalidValueError
 from enginesmith_shared.formats.signature import Signature
@@ -51,7 +51,7 @@ class Comparison:
     def close(self) -> None:
         self._session.close()
 
-    def difference(self, answer: Answer, rounding: float | None = None) -> Difference | None:
+    def difference(self, answer: ReferenceRun, rounding: float | None = None) -> Difference | None:
         """How the graph departs from `answer`, if it does. Its own checks raise, as they would in an engine.
 
         With `rounding`, a relative L2 that is known to be harmless, errors well above that count too.
@@ -78,7 +78,7 @@ class Comparison:
         limit = min(self._tolerance.rel_l2, max(_BRANCH_REL_L2, 10 * rounding))
         return self._tolerance.model_copy(update={"rel_l2": limit})
 
-    def _is_near_tie(self, score: Score, answer: Answer) -> bool:
+    def _is_near_tie(self, score: Score, answer: ReferenceRun) -> bool:
         if score.mismatches and score.mismatches <= _NEAR_TIES * answer.outputs[score.name].size:
             self.near_ties.add(score.name)
             return True

@@ -129,7 +129,7 @@ def valid_sizes(bounds: Range, step: Step, count: int, near: Sequence[int] = ())
     return sizes[(sizes >= bounds.min) & (sizes <= bounds.max) & np.isin(sizes % step.step, step.remainders)]
 
 
-def witnesses(guard: Guard, earlier: Sequence[Guard], signature: Signature, traced: Sizes) -> list[Sizes]:
+def violations(guard: Guard, earlier: Sequence[Guard], signature: Signature, traced: Sizes) -> list[Sizes]:
     """Valid sizes that break `guard`: the nearest to those traced, the smallest, a middling one and the largest.
 
     The model reaches a guard only where the `earlier` ones hold, so such sizes are preferred.

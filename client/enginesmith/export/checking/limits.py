@@ -8,7 +8,7 @@ import numpy as np
 
 from enginesmith.export import source_lines
 from enginesmith.export.checking.guards import Guard, first_broken
-from enginesmith.export.checking.reference_runner import Trials
+from enginesmith.export.checking.reference_runner import ReferenceRunner
 from enginesmith.export.ranges.axes import STATIC_WAY_OUT, AxisNames, Sizes, all_ranges
 from enginesmith.export.ranges.bands import with_step
 from enginesmith.export.sources.base import CannotRun
@@ -23,10 +23,13 @@ _MAX_REMAINDERS = 256
 
 
 class Limits:
-    """Everything is judged along one axis at a time, with the others at the example's sizes."""
+    """Finds the sizes at which the source model cannot run.
 
-    def __init__(self, trials: Trials, names: AxisNames, guards: Sequence[Guard]) -> None:
-        self._trials = trials
+    Everything is judged along one axis at a time, with the others at the example's sizes.
+    """
+
+    def __init__(self, reference: ReferenceRunner, names: AxisNames, guards: Sequence[Guard]) -> None:
+        self._reference = reference
         self._names = names
         self._guards = guards
         self._signature = names.signature
@@ -54,12 +57,12 @@ class Limits:
         return with_step(self._signature, symbol, step, self._names.label([symbol]))
 
     def _runs(self, symbol: str, size: int) -> bool:
-        return self._trials.failure(self._example | {symbol: size}) is None
+        return self._reference.failure(self._example | {symbol: size}) is None
 
     def _cannot_run(self, symbol: str, size: int, which: str) -> str:
         sizes = self._example | {symbol: size}
         at = self._names.at(sizes, [symbol])
-        return f"{self._names.label([symbol])}: the model cannot run at {at}, {which}: {self._trials.failure(sizes)}"
+        return f"{self._names.label([symbol])}: the model cannot run at {at}, {which}: {self._reference.failure(sizes)}"
 
     def _find_step(self, symbol: str, failing: int) -> Step:
         if first_broken(self._guards, self._example | {symbol: failing}):
@@ -73,7 +76,10 @@ class Limits:
         return np.arange(low, min(bounds.max, low + count - 1) + 1)
 
     def _predict(self, symbol: str) -> tuple[Array, Array]:
-        """Sizes that break the same guard first share their fate, so one run for each guard decides them all."""
+        """Which sizes run, predicted from the guards.
+
+        Sizes that break the same guard first share their fate, so one run for each guard decides them all.
+        """
         sizes = self._window(symbol, _PREDICTED_SIZES)
         runs, undecided = np.ones(len(sizes), bool), np.ones(len(sizes), bool)
         for guard in self._guards:
@@ -123,10 +129,13 @@ class Limits:
         return good
 
     def _refuse_untied(self, symbol: str, size: int) -> None:
-        """Axes that fail when one moves alone, and run when they move together, are really one axis."""
+        """Refuse axes that must be equal and have different symbols.
+
+        Axes that fail when one moves alone, and run when they move together, are really one axis.
+        """
         twins = [other for other in self._ranges if self._example[other] == self._example[symbol]]
         for group in [*([symbol, other] for other in twins if other != symbol), twins]:
-            if len(group) > 1 and self._trials.failure(self._example | dict.fromkeys(group, size)) is None:
+            if len(group) > 1 and self._reference.failure(self._example | dict.fromkeys(group, size)) is None:
                 flags = " and ".join(self._names.flag(each) for each in group)
                 raise ExportError(
                     self._cannot_run(symbol, size, f"unless {flags} are equal"),

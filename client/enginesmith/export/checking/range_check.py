@@ -16,13 +16,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from enginesmith.export import cleanup, source_lines
-from enginesmith.export.checking import probes
-from enginesmith.export.checking.branches import find_witnesses
-from enginesmith.export.checking.checker import Checker, Wrong
+from enginesmith.export.checking import probe_inputs
+from enginesmith.export.checking.branches import find_violations
+from enginesmith.export.checking.checker import Checker, GraphMismatch
 from enginesmith.export.checking.comparison import Comparison
 from enginesmith.export.checking.limits import Limits
-from enginesmith.export.checking.points import Point, corner_points, stored_points, sweep_points
-from enginesmith.export.checking.reference_runner import Answer, Skipped, Trials
+from enginesmith.export.checking.probe_sizes import Probe, corner_probes, stored_probes, sweep_probes
+from enginesmith.export.checking.reference_runner import ReferenceRun, ReferenceRunner, Skipped
 from enginesmith.export.checking.screening import screen
 from enginesmith.export.ranges.axes import STATIC_WAY_OUT, AxisNames, Sizes, all_ranges
 from enginesmith.export.sources.base import CannotRun, Trace
@@ -44,10 +44,10 @@ class _Unrunnable(Exception):
 
 
 @dataclass(frozen=True)
-class Proven:
+class CheckedGraph:
     signature: Signature
-    frames: list[Answer]
-    probes: dict[str, Answer]
+    frames: list[ReferenceRun]
+    probes: dict[str, ReferenceRun]
     """The stored points, by label."""
     sizes_checked: int
     guards_checked: int
@@ -56,10 +56,10 @@ class Proven:
     notices: list[str]
 
 
-class Proof:
-    def __init__(self, trials: Trials, signature: Signature, path: Path) -> None:
-        self._trials = trials
-        self._source = trials.source
+class RangeCheck:
+    def __init__(self, reference: ReferenceRunner, signature: Signature, path: Path) -> None:
+        self._reference = reference
+        self._source = reference.source
         self._signature = signature
         self._path = path
         self._example = signature.sizes_of(signature.example_shapes)
@@ -70,35 +70,35 @@ class Proof:
     def _names(self) -> AxisNames:
         return AxisNames(self._signature, self._source.positions)
 
-    def prove(self) -> Proven:
+    def run(self) -> CheckedGraph:
         """Write the graph, with no stamp yet; raises `ExportError` if it cannot be made right."""
         self._calibrate()
         first = self._lifted(self._example)
         try:
             return self._attempt(first)
-        except Wrong as wrong:
-            if (second := self._lifted(wrong.retry)) != first:
-                with suppress(Wrong, ExportError):
+        except GraphMismatch as mismatch:
+            if (second := self._lifted(mismatch.retry)) != first:
+                with suppress(GraphMismatch, ExportError):
                     return self._attempt(second)
-            raise wrong.error from None
+            raise mismatch.error from None
 
-    def _run_frame(self, frame: Sample) -> Answer:
+    def _run_frame(self, frame: Sample) -> ReferenceRun:
         try:
-            answer = self._trials.run(frame.inputs)
+            answer = self._reference.run(frame.inputs)
         except CannotRun as error:
             raise InputError(f"the model fails on its {frame.label}: {error}", "mend those inputs") from error
-        self._trials.remember(self._signature.sizes_of(frame.shapes), answer)
+        self._reference.remember(self._signature.sizes_of(frame.shapes), answer)
         return answer
 
     def _calibrate(self) -> None:
         if extension := self._source.extension:
             extension.study(self._source.run, self._source.frames, self._signature)
             samples = list(self._source.frames)
-            for point in (*stored_points(self._signature), *corner_points(self._signature)):
+            for probe in (*stored_probes(self._signature), *corner_probes(self._signature)):
                 with suppress(CannotRun, Skipped):
-                    inputs = self._trials.answer(point.sizes).inputs
+                    inputs = self._reference.answer(probe.sizes).inputs
                     if all(inputs is not sample.inputs for sample in samples):
-                        samples.append(Sample(point.label, inputs, probe=True))
+                        samples.append(Sample(probe.label, inputs, probe=True))
             extension.calibrate(self._source.run, samples)
 
     def _lifted(self, sizes: Sizes) -> Sizes:
@@ -107,15 +107,15 @@ class Proof:
             if sizes[symbol] < 2 and bounds.min < bounds.max:
                 larger = [*range(2, min(max(bounds.max, 2), _LIFT_TRIES) + 1), bounds.max]
                 candidates = (sizes | {symbol: size} for size in larger)
-                sizes = next((each for each in candidates if self._trials.failure(each) is None), sizes)
+                sizes = next((each for each in candidates if self._reference.failure(each) is None), sizes)
         return sizes
 
-    def _attempt(self, sizes: Sizes) -> Proven:
+    def _attempt(self, sizes: Sizes) -> CheckedGraph:
         try:
-            inputs = self._trials.answer(sizes).inputs
+            inputs = self._reference.answer(sizes).inputs
         except Skipped:
-            inputs = probes.derive(self._source.frames, self._signature, sizes)
-        trace = self._trials.trace = self._source.trace(inputs, self._names)
+            inputs = probe_inputs.derive(self._source.frames, self._signature, sizes)
+        trace = self._reference.trace = self._source.trace(inputs, self._names)
         self._settling(trace, lambda: self._answer_all(self._points()))
         self._refuse_frozen(trace)
         model, exported = trace.to_onnx(self._signature)
@@ -128,7 +128,7 @@ class Proof:
             model.metadata_props[BRANCHES_KEY] = "yes"
         save_onnx(model, self._path)
         with closing(Comparison(self._path, exported, stacks)) as comparison:
-            checker = Checker(comparison, trace, self._trials, self._names)
+            checker = Checker(comparison, trace, self._reference, self._names)
             for frame, answer in zip(self._source.frames, self._frames, strict=True):
                 checker.check_frame(frame.label, exported.sizes_of(frame.shapes), answer, was_narrowed=bool(notices))
             self._settling(trace, lambda: self._check_range(checker, trace))
@@ -137,10 +137,10 @@ class Proof:
                 f"a few values of {', '.join(sorted(comparison.near_ties))} differ from the model's, as near ties "
                 "do; verify compares integers exactly, so consider returning the scores instead"
             )
-        return Proven(
+        return CheckedGraph(
             exported.model_copy(update={"profiles": self._signature.profiles, "steps": self._signature.steps}),
             self._frames,
-            {point.label: answer for point, answer in self._answers(self._stored_points())},
+            {probe.label: answer for probe, answer in self._answers(self._stored_points())},
             len(checker.checked),
             len(trace.guards()),
             checker.worst_rel_l2,
@@ -156,69 +156,69 @@ class Proof:
                 return check()
             except _Unrunnable as stop:
                 frozen = any(map(trace.freezing, self._example))
-                limits = Limits(self._trials, self._names, [] if frozen else trace.guards())
+                limits = Limits(self._reference, self._names, [] if frozen else trace.guards())
                 self._signature = limits.exclude(stop.sizes, stop.error)
 
-    def _stored_points(self) -> list[Point]:
+    def _stored_points(self) -> list[Probe]:
         """Where the max is beyond the budget, the largest size within it stands in."""
-        points = stored_points(self._signature)
+        points = stored_probes(self._signature)
         sizes, ranges = self._signature.sizes_at("max"), all_ranges(self._signature)
-        while any(sizes[symbol] > self._example[symbol] for symbol in sizes) and not self._trials.affords(sizes):
+        while any(sizes[symbol] > self._example[symbol] for symbol in sizes) and not self._reference.affords(sizes):
             steps = {symbol: self._signature.steps.get(symbol, Step()) for symbol in sizes}
             halved = {s: steps[s].nearest(max(size // 2, self._example[s]), ranges[s]) for s, size in sizes.items()}
             sizes = self._example if halved == sizes else halved
         is_new = sizes not in (self._example, self._signature.sizes_at("max"))
-        return [*points, Point("large", sizes)] if is_new else points
+        return [*points, Probe("large", sizes)] if is_new else points
 
-    def _points(self) -> list[Point]:
+    def _points(self) -> list[Probe]:
         """Small sizes first: they fail fastest, and their times foretell the large ones'."""
-        points = [*self._stored_points(), *corner_points(self._signature)]
-        return sorted(points, key=lambda point: probes.input_bytes(self._signature, point.sizes))
+        points = [*self._stored_points(), *corner_probes(self._signature)]
+        return sorted(points, key=lambda probe: probe_inputs.input_bytes(self._signature, probe.sizes))
 
-    def _answers(self, points: list[Point]) -> Iterator[tuple[Point, Answer]]:
-        for point in points:
+    def _answers(self, points: list[Probe]) -> Iterator[tuple[Probe, ReferenceRun]]:
+        for probe in points:
             try:
-                yield point, self._trials.answer(point.sizes)
+                yield probe, self._reference.answer(probe.sizes)
             except Skipped as reason:
-                self._skip(point, reason)
+                self._skip(probe, reason)
             except CannotRun as error:
-                raise _Unrunnable(point.sizes, error) from None
+                raise _Unrunnable(probe.sizes, error) from None
 
-    def _answer_all(self, points: list[Point]) -> None:
+    def _answer_all(self, points: list[Probe]) -> None:
         list(self._answers(points))
 
-    def _skip(self, point: Point, reason: object) -> None:
-        text = f"the {point.label} probe ({describe_sizes(point.sizes)}) was skipped: {reason}"
-        self._skipped.setdefault(self._trials.key(point.sizes), text)
+    def _skip(self, probe: Probe, reason: object) -> None:
+        text = f"the {probe.label} probe ({describe_sizes(probe.sizes)}) was skipped: {reason}"
+        self._skipped.setdefault(self._reference.key(probe.sizes), text)
 
     def _check_range(self, checker: Checker, trace: Trace) -> None:
-        for point, answer in self._answers(self._points()):
-            if self._trials.key(point.sizes) not in checker.checked:
-                checker.check(point.sizes, answer)
-        for witness in find_witnesses(trace, self._trials, self._names):
-            if isinstance(witness, str):
-                self._skipped[witness] = witness
+        for probe, answer in self._answers(self._points()):
+            if self._reference.key(probe.sizes) not in checker.checked:
+                checker.check(probe.sizes, answer)
+        for violation in find_violations(trace, self._reference, self._names):
+            if isinstance(violation, str):
+                self._skipped[violation] = violation
                 continue
-            for _, answer in self._answers([witness.point]):
+            for _, answer in self._answers([violation.probe]):
                 with suppress(CapacityExceededError):  # not calibrated on, and an engine raises just as loudly
-                    checker.check_witness(witness, answer)
+                    checker.check_violation(violation, answer)
         self._sweep(checker, required=0 if trace.guards() else len(self._example))
 
     def _sweep(self, checker: Checker, required: int) -> None:
         """The example's neighbours come first. With no guards only they reveal a step, so then they are `required`."""
         deadline = time.perf_counter() + _SWEEP_SECONDS
-        for number, point in enumerate(sweep_points(self._signature)):
+        for number, probe in enumerate(sweep_probes(self._signature)):
             if number >= required:
                 if time.perf_counter() > deadline:
                     return
-                if self._trials.expected_seconds(point.sizes) > _SWEEP_SECONDS / 4:
+                if self._reference.expected_seconds(probe.sizes) > _SWEEP_SECONDS / 4:
                     continue
-            if self._trials.key(point.sizes) not in checker.checked:
+            if self._reference.key(probe.sizes) not in checker.checked:
                 try:
                     with suppress(Skipped, CapacityExceededError):
-                        checker.check(point.sizes, self._trials.answer(point.sizes, keep=False))
+                        checker.check(probe.sizes, self._reference.answer(probe.sizes, keep=False))
                 except CannotRun as error:
-                    raise _Unrunnable(point.sizes, error) from None
+                    raise _Unrunnable(probe.sizes, error) from None
 
     def _refuse_frozen(self, trace: Trace) -> None:
         for symbol, bounds in all_ranges(self._signature).items():
@@ -229,8 +229,8 @@ class Proof:
                     "keep that size in tensor operations, not in a Python loop, list, comparison or NumPy call, "
                     + STATIC_WAY_OUT,
                 )
-                odd = next(point for point in stored_points(self._signature) if point.label == "odd")
-                raise Wrong(error, odd.sizes)
+                odd = next(probe for probe in stored_probes(self._signature) if probe.label == "odd")
+                raise GraphMismatch(error, odd.sizes)
 
 
 def _narrowing_notices(signature: Signature, had_weights: bool) -> list[str]:

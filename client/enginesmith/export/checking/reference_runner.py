@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
-from enginesmith.export.checking import probes
+from enginesmith.export.checking import probe_inputs
 from enginesmith.export.ranges.axes import Sizes
 from enginesmith.export.sources.base import CannotRun, NoValidInputs, Source, TooLarge, Trace
 from enginesmith_shared.formats.npz import Arrays
@@ -17,7 +17,7 @@ _RELIABLE_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
-class Budget:
+class ProbeBudget:
     bytes: int
     """For the inputs of one probe, and for the largest tensor that it computes."""
     seconds: float
@@ -25,7 +25,7 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Answer:
+class ReferenceRun:
     inputs: Arrays
     outputs: Arrays
     seconds: float
@@ -35,8 +35,8 @@ class Skipped(Exception):
     """A probe was not run. The text says why."""
 
 
-class Trials:
-    def __init__(self, source: Source, signature: Signature, budget: Budget) -> None:
+class ReferenceRunner:
+    def __init__(self, source: Source, signature: Signature, budget: ProbeBudget) -> None:
         self.source = source
         self.trace: Trace | None = None
         """Once there is one, it tells what a size will cost before it is run."""
@@ -44,18 +44,18 @@ class Trials:
         self._budget = budget
         self._spent = 0.0
         self._slowest: tuple[float, Sizes] | None = None
-        self._results: dict[tuple[int, ...], Answer | CannotRun] = {}
+        self._results: dict[tuple[int, ...], ReferenceRun | CannotRun] = {}
         self._ran: set[tuple[int, ...]] = set()
 
     def key(self, sizes: Sizes) -> tuple[int, ...]:
         return tuple(sizes[symbol] for symbol in self._signature.profiles[0])
 
-    def run(self, inputs: Arrays) -> Answer:
+    def run(self, inputs: Arrays) -> ReferenceRun:
         start = time.perf_counter()
         outputs = self.source.run(inputs)
-        return Answer(inputs, outputs, time.perf_counter() - start)
+        return ReferenceRun(inputs, outputs, time.perf_counter() - start)
 
-    def remember(self, sizes: Sizes, answer: Answer) -> None:
+    def remember(self, sizes: Sizes, answer: ReferenceRun) -> None:
         self._results.setdefault(self.key(sizes), answer)
 
     def inputs(self, sizes: Sizes) -> Arrays:
@@ -65,14 +65,14 @@ class Trials:
             if sample.shapes == shapes:
                 return sample.inputs
         self._check_bytes(sizes)
-        inputs: Arrays | None = probes.derive(self.source.frames, self._signature, sizes)
+        inputs: Arrays | None = probe_inputs.derive(self.source.frames, self._signature, sizes)
         if inputs is not None and self.source.extension:
             inputs = self.source.extension.make_probe(shapes, inputs)
         if inputs is None:
             raise Skipped("no valid inputs of that size can be made from the frames")
         return inputs
 
-    def answer(self, sizes: Sizes, *, keep: bool = True) -> Answer:
+    def answer(self, sizes: Sizes, *, keep: bool = True) -> ReferenceRun:
         """What the source model gives at `sizes`; raises `CannotRun` or `Skipped`."""
         key = self.key(sizes)
         result = self._results.get(key) or self._attempt(sizes)
@@ -111,7 +111,7 @@ class Trials:
         if self._spent + (self.expected_seconds(sizes) if is_reliable else 0) >= self._budget.seconds:
             raise Skipped(f"it would pass the budget of {self._budget.seconds:g} s (--probe-seconds)")
 
-    def _attempt(self, sizes: Sizes) -> Answer | CannotRun:
+    def _attempt(self, sizes: Sizes) -> ReferenceRun | CannotRun:
         self._check_budget(sizes)
         inputs = self.inputs(sizes)
         start = time.perf_counter()
@@ -127,17 +127,20 @@ class Trials:
             self._slowest = answer.seconds, sizes
         return answer
 
-    def _run_refitting(self, inputs: Arrays, sizes: Sizes) -> Answer:
+    def _run_refitting(self, inputs: Arrays, sizes: Sizes) -> ReferenceRun:
         try:
             return self.run(inputs)
         except CannotRun as error:
-            refitted = probes.refit_indices(inputs, self.source.frames, self._signature, sizes)
+            refitted = probe_inputs.refit_indices(inputs, self.source.frames, self._signature, sizes)
             if refitted is None or self.source.extension or type(error) is not CannotRun:
                 raise
         return self.run(refitted)
 
     def _tensor_bytes(self, sizes: Sizes) -> list[int]:
-        return [probes.input_bytes(self._signature, sizes), *(self.trace.tensor_bytes(sizes) if self.trace else ())]
+        return [
+            probe_inputs.input_bytes(self._signature, sizes),
+            *(self.trace.tensor_bytes(sizes) if self.trace else ()),
+        ]
 
     def _work(self, sizes: Sizes) -> int:
         return sum(self._tensor_bytes(sizes))

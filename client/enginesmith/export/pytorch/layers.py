@@ -24,7 +24,10 @@ from enginesmith.export.pytorch.size_arguments import SIZE_ARGUMENTS, is_free
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *others: Any, **named: Any) -> Any:
-    """The exporter takes exactly one batch axis and one of heads."""
+    """Attention on inputs of any rank.
+
+    The exporter takes exactly one batch axis and one of heads.
+    """
     if query.ndim == 4:
         return NotImplemented
     if query.ndim > 4:
@@ -52,7 +55,10 @@ def _attention_of_batches(
 def _scatter_reduce(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Any:
-    """The exporter writes a mean as a plain scatter, in which one value wins."""
+    """A scatter that takes the mean.
+
+    The exporter writes a mean as a plain scatter, in which one value wins.
+    """
     if reduce != "mean" or not input.is_floating_point():
         return NotImplemented
     total = (input if include_self else torch.zeros_like(input)).scatter_add(dim, index, src)
@@ -80,7 +86,10 @@ def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Te
 
 
 def _squeeze(input: Tensor, dim: Any = None) -> Any:
-    """PyTorch leaves an axis alone unless its size is 1, where ONNX fails."""
+    """Squeeze only the named axes whose size is 1.
+
+    PyTorch leaves an axis alone unless its size is 1, where ONNX fails.
+    """
     if dim is None or input.ndim == 0:
         return NotImplemented
     dims = dim if isinstance(dim, tuple | list) else [dim]
@@ -126,7 +135,10 @@ class _StandIns(TorchFunctionMode):
 
 
 def _takes(stand_in: Callable[..., Any], args: Any, kwargs: Any) -> bool:
-    """PyTorch has rarer spellings too, such as `axis=` and `out=`, which are left to it."""
+    """Whether the replacement accepts these arguments.
+
+    PyTorch has rarer spellings too, such as `axis=` and `out=`, which are left to it.
+    """
     try:
         inspect.signature(stand_in).bind(*args, **kwargs)
     except TypeError:
@@ -135,7 +147,10 @@ def _takes(stand_in: Callable[..., Any], args: Any, kwargs: Any) -> bool:
 
 
 def _encoder_forward(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """In eval mode, PyTorch's fused encoder gives zeros at trailing padding; the path that it traces does not."""
+    """A TransformerEncoder's forward that zeroes trailing padding.
+
+    In eval mode, PyTorch's fused encoder gives zeros at trailing padding; the path that it traces does not.
+    """
 
     def forward(
         self: Any, src: Tensor, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
@@ -157,7 +172,10 @@ def _encoder_forward(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _causal_as_told(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
-    """PyTorch reads the mask's values to choose a faster kernel. Applying the mask gives the same result."""
+    """Take `is_causal` as given, without reading the mask.
+
+    PyTorch reads the mask's values to choose a faster kernel. Applying the mask gives the same result.
+    """
     return bool(is_causal)
 
 

@@ -74,7 +74,10 @@ def _max_pool1d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    """PyTorch's own takes a shortcut on a CPU that freezes every size."""
+    """One-dimensional max pooling, as a two-dimensional one.
+
+    PyTorch's own takes a shortcut on a CPU that freezes every size.
+    """
     whole = _whole_axis_pool(1, torch.amax, input, kernel_size, stride, padding=padding, return_indices=return_indices)
     if whole is not NotImplemented or return_indices:
         return whole
@@ -86,7 +89,10 @@ def _max_pool1d(
 def _interpolate(
     input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", *_: Any, **__: Any
 ) -> Any:
-    """Where a position falls exactly between two pixels, Resize and PyTorch round to different ones."""
+    """Nearest and area resizing, as index selection and pooling.
+
+    Where a position falls exactly between two pixels, Resize and PyTorch round to different ones.
+    """
     rank = input.ndim - 2
     if mode == "area" and size is None and scale_factor is not None:
         factors = zip(input.shape[-rank:], _per_axis(rank, scale_factor), strict=True)

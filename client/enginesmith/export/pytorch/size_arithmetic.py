@@ -11,7 +11,7 @@ import torch
 from onnxscript import INT64, opset20
 
 from enginesmith.export import source_lines
-from enginesmith.export.checking.guards import Guard, InFloat32, witnesses
+from enginesmith.export.checking.guards import Guard, InFloat32, violations
 from enginesmith.export.ranges.axes import Sizes
 from enginesmith_shared.formats.signature import Signature
 
@@ -53,7 +53,7 @@ def floor_negative_quotients(program: Any, symbols: Mapping[Any, Any], signature
             continue
         if product.free_symbols and product.free_symbols <= symbols.keys():
             never_negative = Guard(sympy.Ge(product.xreplace(symbols), 0, evaluate=False), (), is_branch=False)
-            if not witnesses(never_negative, [], signature, traced):
+            if not violations(never_negative, [], signature, traced):
                 continue
         with graph.inserting_before(node):
             remainder = graph.call_function(operator.mod, (dividend, divisor))

@@ -45,7 +45,10 @@ def open_model_file(path: Path) -> Iterator[ModelFile]:
 
 @contextmanager
 def _importing_beside(path: Path) -> Iterator[None]:
-    """Siblings are forgotten afterwards, so that the next model file can have others of the same names."""
+    """Let the model file import its siblings for the block.
+
+    Siblings are forgotten afterwards, so that the next model file can have others of the same names.
+    """
     folder = path.resolve().parent
     known = set(sys.modules)
     sys.path.insert(0, str(folder))
@@ -63,7 +66,10 @@ def _importing_beside(path: Path) -> Iterator[None]:
 
 @contextmanager
 def _seeded() -> Iterator[None]:
-    """The same file then gives the same weights and frames, and so the same bytes and a cached build."""
+    """Seed the random generators for the block.
+
+    The same file then gives the same weights and frames, and so the same bytes and a cached build.
+    """
     python_state, numpy_state = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices=[]):
         random.seed(0)

@@ -60,7 +60,10 @@ def free_axes(model: ir.Model, signature: Signature) -> dict[str, int]:
 
 
 def refuse_baked_sizes(model: ir.Model, names: AxisNames, frozen: dict[str, int]) -> None:
-    """A reshape to `[1, -1]` runs at any batch and merges its items, and no reference could show that."""
+    """Refuse a Reshape that has a freed axis's old size as a constant.
+
+    A reshape to `[1, -1]` runs at any batch and merges its items, and no reference could show that.
+    """
     for node in model.graph:
         data, target = (*node.inputs, None, None)[:2]
         if node.op_type != "Reshape" or data is None or target is None:

@@ -141,7 +141,7 @@ class OnnxSource(Source):
                 self.notices.append(f"{where} is symbolic and has no range, so it is fixed at the npz's size, {axis}")
 
     def _refuse_widening(self, names: AxisNames, stamp: Signature) -> None:
-        """A graph keeps one side of each branch, which was proven only for the range that it had then."""
+        """Refuse a wider range for a graph that kept one side of a branch, which was checked only for its old range."""
         if BRANCHES_KEY not in self._model.metadata_props:
             return
         for symbol, bounds in all_ranges(names.signature).items():
@@ -150,12 +150,12 @@ class OnnxSource(Source):
                 if bounds.min < low or bounds.max > high:
                     raise InputError(
                         f"{names.label([symbol])}: {bounds.min}..{bounds.max} is wider than the {low}..{high} that "
-                        f"{self._file.path} was proven for, and its source model branches on sizes",
+                        f"{self._file.path} was checked for, and its source model branches on sizes",
                         "prepare the model file again with the wider range",
                     )
 
     def _open_reference(self, signature: Signature) -> None:
-        """It takes any size, since finding which ones run is the point."""
+        """Open the graph in ONNX Runtime with no limit on sizes, so that probes find which ones run."""
         anything = {symbol: Range(min=0, max=MAX_SIZE) for symbol in signature.profiles[0]}
         signature = signature.model_copy(update={"profiles": (anything,), "steps": {}})
         path = self._scratch / "reference.onnx"
@@ -172,7 +172,10 @@ class OnnxSource(Source):
         self.backend = self._session.runner.backend
 
     def _narrow_unless_runnable(self, signature: Signature, path: Path) -> Signature:
-        """ONNX Runtime lacks float64 kernels for many operators."""
+        """Narrow float64 to float32 if the graph does not load as it is.
+
+        ONNX Runtime lacks float64 kernels for many operators.
+        """
         try:
             Session(signature, "cpu", path).close()
         except ExecutionError:

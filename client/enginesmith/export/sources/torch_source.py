@@ -125,7 +125,10 @@ class TorchSource(Source):
             self.notices.append(f"not tensors, so fixed at export and not inputs of the engine: {', '.join(fixed)}")
 
     def _input_names(self) -> dict[str, str]:
-        """ONNX has one namespace for inputs and outputs. Outputs keep their names; inputs can go by position."""
+        """Rename each input that has an output's name.
+
+        ONNX has one namespace for inputs and outputs. Outputs keep their names; inputs can go by position.
+        """
         names = {}
         for name in self.positions:
             names[name] = name

@@ -21,14 +21,14 @@ _NEGLIGIBLE = 1.03
 
 Chain = tuple[tuple[Window, Grid], ...]
 """The strided layers that lead from a list of voxels to a later one, each with its output grid."""
-Point = tuple[int, int]
+SizeAndCount = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Capacity:
     """The lowest of some lines, `voxels * slope // 1024 + intercept`."""
 
-    lines: tuple[Point, ...]
+    lines: tuple[SizeAndCount, ...]
 
     def at(self, voxels: int) -> int:
         return min(voxels * slope // _SCALE + intercept for slope, intercept in self.lines)
@@ -42,7 +42,10 @@ class Capacity:
 
 
 def worst_case(chain: Chain) -> Capacity:
-    """No frame exceeds this. One voxel's reach does not compound: it stays 8 cells for any run of halvings."""
+    """The capacity that no frame can exceed.
+
+    No frame exceeds this. One voxel's reach does not compound: it stays 8 cells for any run of halvings.
+    """
     reach = 1
     for axes in zip(*(window.axes() for window, _ in chain), strict=True):
         cells = span = 1
@@ -67,7 +70,10 @@ class Calibration:
         return Capacity(((0, max(1, math.ceil(self.largest(chain) * headroom))), *worst_case(chain).lines))
 
     def concave(self, chain: Chain) -> Capacity:
-        """A strided layer grows a thin frame far more than a full one, so no single ratio holds for both."""
+        """Fit a concave bound to the counts.
+
+        A strided layer grows a thin frame far more than a full one, so no single ratio holds for both.
+        """
         hull = _upper_hull([(0, 0), *zip(map(len, self._frames), map(len, self._after(chain)), strict=True)])
         lines = []
         for (left, low), (right, high) in itertools.pairwise(hull):
@@ -108,8 +114,11 @@ def _thinned(coords: Array) -> Iterator[Array]:
         yield coords
 
 
-def _fewest(lines: Sequence[Point], sizes: Sequence[int]) -> list[Point]:
-    """Each line costs nodes in the graph, and leaving one out can only raise the bound."""
+def _fewest(lines: Sequence[SizeAndCount], sizes: Sequence[int]) -> list[SizeAndCount]:
+    """Drop the lines that barely lower the bound.
+
+    Each line costs nodes in the graph, and leaving one out can only raise the bound.
+    """
     full, kept = Capacity(tuple(lines)), list(lines)
     for line in lines[:-1]:
         others = [other for other in kept if other is not line]
@@ -118,8 +127,8 @@ def _fewest(lines: Sequence[Point], sizes: Sequence[int]) -> list[Point]:
     return kept
 
 
-def _upper_hull(points: Sequence[Point]) -> list[Point]:
-    hull: list[Point] = []
+def _upper_hull(points: Sequence[SizeAndCount]) -> list[SizeAndCount]:
+    hull: list[SizeAndCount] = []
     for x, y in dict(sorted(points)).items():
         while len(hull) > 1:
             (x0, y0), (x1, y1) = hull[-2:]

@@ -15,9 +15,9 @@ from torch import nn
 from enginesmith.export.sources.extension import Extension, ExtensionOptions, Run
 from enginesmith.export.spconv.batch_reads import Place, RecordReads
 from enginesmith.export.spconv.eager import Visit, reference_run
-from enginesmith.export.spconv.finalize import wire
+from enginesmith.export.spconv.finalize import finalize
 from enginesmith.export.spconv.layers import DENSE, LayerNames
-from enginesmith.export.spconv.probes import Cloud, find_clouds
+from enginesmith.export.spconv.probes import VoxelInputs, find_voxel_inputs
 from enginesmith.export.spconv.sizing import Sizing
 from enginesmith.export.spconv.tracing import sparse_trace
 from enginesmith_shared.errors import ExportError, InputError
@@ -46,7 +46,7 @@ class SparseExtension(Extension):
         self._names = LayerNames(module)
         self._on_visit: Callable[[Visit], None] | None = _check_before_dense
         self._on_read: Callable[[Place, int], None] | None = None
-        self._clouds: list[Cloud] = []
+        self._voxel_inputs: list[VoxelInputs] = []
         self._visits: dict[str, list[Visit]] = {}
         """By the sample's label."""
         self._reads: defaultdict[Place, set[int]] = defaultdict(set)
@@ -66,12 +66,12 @@ class SparseExtension(Extension):
 
     def study(self, run: Run, frames: Sequence[Sample], signature: Signature) -> None:
         self._run, self._signature = run, signature
-        self._clouds = find_clouds([(frame.inputs, self._record(frame)) for frame in frames], signature)
+        self._voxel_inputs = find_voxel_inputs([(frame.inputs, self._record(frame)) for frame in frames], signature)
 
     def make_probe(self, shapes: Shapes, dense: Arrays) -> Arrays | None:
         probe = dict(dense)
-        for cloud in self._clouds:
-            resized = cloud.resize(shapes, probe, self._batch_in(dense, cloud), self._signature)
+        for voxels in self._voxel_inputs:
+            resized = voxels.resize(shapes, probe, self._batch_in(dense, voxels), self._signature)
             if resized is None:
                 return None
             probe |= resized
@@ -91,7 +91,7 @@ class SparseExtension(Extension):
 
     def finish(self, model: ir.Model, signature: Signature) -> Signature:
         self._sizing = Sizing(self._options, list(self._visits.values()))
-        return wire(model, signature, self._sizing)
+        return finalize(model, signature, self._sizing)
 
     def notices(self) -> list[str]:
         return self._sizing.notices()
@@ -120,9 +120,9 @@ class SparseExtension(Extension):
         self._visits[sample.label] = visits
         return visits
 
-    def _batch_in(self, dense: Arrays, cloud: Cloud) -> int | None:
+    def _batch_in(self, dense: Arrays, voxels: VoxelInputs) -> int | None:
         """The batch size that the model works out for a probe, where a free axis of another input may set it."""
-        specs = [spec for spec in self._signature.inputs if spec.name not in cloud.axes]
+        specs = [spec for spec in self._signature.inputs if spec.name not in voxels.axes]
         if not any(isinstance(axis, str) for spec in specs for axis in spec.shape):
             return None
         batches = []
@@ -147,13 +147,19 @@ class SparseExtension(Extension):
 
 
 def _check_before_dense(visit: Visit) -> None:
-    """The frames run before they are studied, and there `dense` would fail on them with a bare IndexError."""
+    """Check the coordinates that `dense` takes.
+
+    The frames run before they are studied, and there `dense` would fail on them with a bare IndexError.
+    """
     if visit.layer == DENSE:
         _check_coordinates(visit, "a frame")
 
 
 def _check_coordinates(visit: Visit, where: str) -> None:
-    """spconv gives garbage for either fault, without a word."""
+    """Refuse coordinates that repeat or lie outside the grid.
+
+    spconv gives garbage for either fault, without a word.
+    """
     coords, grid = visit.coords, visit.grid
     outside = ((coords < 0) | (coords >= grid.extents)).any(1)
     if outside.any():

@@ -31,13 +31,13 @@ class _Lineage:
     chain: Chain = ()
 
 
-def wire(model: ir.Model, signature: Signature, sizing: Sizing) -> Signature:
+def finalize(model: ir.Model, signature: Signature, sizing: Sizing) -> Signature:
     graph = model.graph
     if any(kind_of(node) for body in graph.subgraphs() for node in body):
         raise ExportError("a sparse layer runs inside torch.cond or a traced loop", "move it out of the branch or loop")
     unify_row_symbols(model)
-    wiring = _Wiring(graph, sizing)
-    padded, may_be_zero = wiring.padded, _axes_that_may_be_empty(model, signature)
+    finalizer = _Finalizer(graph, sizing)
+    padded, may_be_zero = finalizer.padded, _axes_that_may_be_empty(model, signature)
     padded.remember_sizes(graph.inputs)
     for node in graph:  # before the rest, since this takes normalisation nodes out
         if kind_of(node) == "Conv":
@@ -48,16 +48,16 @@ def wire(model: ir.Model, signature: Signature, sizing: Sizing) -> Signature:
         padded.writer.begin(f"{node.name}/padding", node.metadata_props)
         kind = kind_of(node)
         if kind == "Voxels":
-            wiring.admit(node)
+            finalizer.admit(node)
         elif kind == "Count":
-            wiring.resample(node)
+            finalizer.resample(node)
         elif kind is None:
             protect(padded, node)
             zero_when_empty(padded, node, may_be_zero)
             padded.flush(node)
         padded.remember_sizes(node.outputs)
     padded.writer.begin("sparse/outputs", {})
-    outputs = tuple(wiring.expose(spec) for spec in signature.outputs)
+    outputs = tuple(finalizer.expose(spec) for spec in signature.outputs)
     graph.extend(padded.writer.take())
     RemoveUnusedNodesPass()(model)
     for node in graph:
@@ -67,7 +67,7 @@ def wire(model: ir.Model, signature: Signature, sizing: Sizing) -> Signature:
     return signature.model_copy(update={"outputs": outputs, "checks": (*signature.checks, *padded.checks)})
 
 
-class _Wiring:
+class _Finalizer:
     def __init__(self, graph: ir.Graph, sizing: Sizing) -> None:
         self.padded = PaddedGraph(graph)
         self._graph = graph

@@ -121,7 +121,10 @@ def _create(
 
 
 def _run_sequence(original: object, sequence: nn.Module, tensor: Any) -> Any:
-    """spconv skips ordinary layers when there are no voxels: a branch on the size, which also keeps the old width."""
+    """Run a SparseSequential without skipping layers.
+
+    spconv skips ordinary layers when there are no voxels: a branch on the size, which also keeps the old width.
+    """
     for layer in sequence._modules.values():
         assert layer is not None
         if isinstance(tensor, spconv.SparseConvTensor) and not spconv.modules.is_spconv_module(layer):

@@ -22,7 +22,7 @@ _SHIFTS = 64
 
 
 @dataclass(frozen=True)
-class Cloud:
+class VoxelInputs:
     """The inputs that describe one list of voxels."""
 
     layer: str
@@ -34,7 +34,7 @@ class Cloud:
     frames: tuple[tuple[Arrays, Visit], ...]
 
     def resize(self, shapes: Shapes, dense: Arrays, batch: int | None, signature: Signature) -> Arrays | None:
-        """This cloud's inputs at `shapes`. None if that needs new coordinates and the model computes its own."""
+        """These inputs at `shapes`. None if that needs new coordinates and the model computes its own."""
         name, axis = next(iter(self.axes.items()))
         wanted = shapes[name][axis]
         frames = sorted(self.frames, key=lambda frame: len(frame[1].coords))
@@ -58,20 +58,22 @@ class Cloud:
         return {name: array for name, array in resized.items() if array.shape == dense[name].shape}
 
 
-def find_clouds(frames: Sequence[tuple[Arrays, Sequence[Visit]]], signature: Signature) -> list[Cloud]:
+def find_voxel_inputs(frames: Sequence[tuple[Arrays, Sequence[Visit]]], signature: Signature) -> list[VoxelInputs]:
     """Match the coordinates that the layers saw with the inputs, by value, since models cast and rearrange them."""
     frames = [(inputs, visits) for inputs, visits in frames if visits and len(visits[0].coords)]
-    clouds: list[Cloud] = []
+    voxel_inputs: list[VoxelInputs] = []
     for position, visits in enumerate(zip(*(visits for _, visits in frames), strict=False)):
         seen = tuple((inputs, visit) for (inputs, _), visit in zip(frames, visits, strict=True))
-        taken = {name for cloud in clouds for name in cloud.axes}
+        taken = {name for voxels in voxel_inputs for name in voxels.axes}
         axes = {name: axis for name, axis in _row_axes(seen, signature).items() if name not in taken}
         columns = _matching_columns(seen, axes)
         if holders := [name for name, _, coordinate in columns if coordinate]:
             axes = _tied_to(holders, axes, signature)
         if holders or (axes and position == 0):
-            clouds.append(Cloud(visits[0].layer, axes, tuple(each for each in columns if each[0] in axes), seen))
-    return clouds
+            voxel_inputs.append(
+                VoxelInputs(visits[0].layer, axes, tuple(each for each in columns if each[0] in axes), seen)
+            )
+    return voxel_inputs
 
 
 def _row_axes(seen: Sequence[tuple[Arrays, Visit]], signature: Signature) -> dict[str, int]:

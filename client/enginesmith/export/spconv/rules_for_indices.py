@@ -87,7 +87,10 @@ def _refuse_unaligned(padded: PaddedGraph, node: ir.Node, axis: int) -> None:
 
 
 def _needs(padded: PaddedGraph, needed: Tensor, rows: Rows) -> None:
-    """PyTorch raises on reading past the last row, and so must the engine, where padding follows it."""
+    """Add a check that the frame has the rows that a node reads.
+
+    PyTorch raises on reading past the last row, and so must the engine, where padding follows it.
+    """
     padded.order_matters = True
     check = Check(
         output=f"{rows.layer}/rows_read",

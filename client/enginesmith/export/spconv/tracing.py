@@ -1,7 +1,7 @@
 """Tracing spconv's layers as sparse nodes.
 
 The trace describes exact sizes: the row count after a strided layer is a symbol of its own, which marks every tensor
-that the user's code derives from those rows. `wiring` and `padding` then turn that into capacities.
+that the user's code derives from those rows. `finalizer` and `padding` then turn that into capacities.
 """
 
 from __future__ import annotations

@@ -55,7 +55,10 @@ def unstored_tensors(nodes: Sequence[ir.Node], storage: Storage) -> set[ir.Value
 
 
 def _can_inline(reader: ir.Node, kernel: dict[ir.Node, ir.Node]) -> bool:
-    """A view that ends a kernel only names memory, so what it views must be stored."""
+    """Whether the reader can compute its input inside its own kernel.
+
+    A view that ends a kernel only names memory, so what it views must be stored.
+    """
     op_type = standard_op(reader)
     return kernel[reader] is not reader if op_type in VIEWS else op_type in _INLINED | _ROWWISE
 

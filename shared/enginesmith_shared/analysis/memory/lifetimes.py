@@ -29,7 +29,10 @@ class Peak:
 
 
 def find_peak(graph: ir.Graph, storage: Storage, device: Device) -> Peak:
-    """Nodes run in the graph's order, and a tensor's memory is free again once its last reader has run."""
+    """Find the node at which most memory is in use.
+
+    Nodes run in the graph's order, and a tensor's memory is free again once its last reader has run.
+    """
     nodes = [node for node in live_nodes(graph) if not storage.constants.issuperset(node.outputs)]
     unstored = unstored_tensors(nodes, storage) if device == "gpu" else set()
     homes = _homes(nodes, unstored)
@@ -67,7 +70,10 @@ def _homes(nodes: list[ir.Node], unstored: set[ir.Value]) -> dict[ir.Value, ir.V
 
 
 def _last_reads(nodes: list[ir.Node], unstored: set[ir.Value], homes: dict[ir.Value, ir.Value]) -> dict[ir.Value, int]:
-    """A node inside a fused kernel reads its inputs when that kernel runs."""
+    """The step at which each tensor is last read.
+
+    A node inside a fused kernel reads its inputs when that kernel runs.
+    """
     last: dict[ir.Value, int] = {}
     for step, node in reversed(list(enumerate(nodes))):
         runs = max([step, *(last.get(value, step) for value in node.outputs if value in unstored)])

@@ -10,9 +10,9 @@ import onnx_ir as ir
 from enginesmith_shared.analysis.dispatch import Device
 from enginesmith_shared.analysis.memory.lifetimes import find_peak
 from enginesmith_shared.analysis.memory.storage import Storage
-from enginesmith_shared.analysis.records import POINTS, MemoryPlan, MemoryUse, Point, UnsizedTensor
+from enginesmith_shared.analysis.records import RANGE_POINTS, MemoryPlan, MemoryUse, RangePoint, UnsizedTensor
 from enginesmith_shared.analysis.shapes.dims import static_shape
-from enginesmith_shared.analysis.shapes.inference import Inference, InputShapes, InputValues, Loss
+from enginesmith_shared.analysis.shapes.inference import Inference, InputShapes, InputValues, UnknownShapeCause
 from enginesmith_shared.formats.graph_signature import graph_inputs
 from enginesmith_shared.formats.manifest import MemoryFigures
 from enginesmith_shared.formats.signature import Signature, Step
@@ -57,13 +57,13 @@ class Planner:
             peak_node=node_ref(peak.node) if peak.node and peak.total + io else None,
         )
 
-    def use_at(self, signature: Signature, point: Point, sizes: Mapping[str, int] | None = None) -> MemoryUse:
+    def use_at(self, signature: Signature, point: RangePoint, sizes: Mapping[str, int] | None = None) -> MemoryUse:
         """At a point of the range, or at `sizes` with only the inputs that set a shape at that point."""
         values = {spec.name: getattr(spec.values, point) for spec in signature.inputs if spec.values}
         inputs = {spec.name: spec.shape for spec in signature.inputs}
         return self.use(inputs, valid_sizes(signature, point) if sizes is None else sizes, values)
 
-    def plan(self, uses: Mapping[Point, MemoryUse]) -> MemoryPlan:
+    def plan(self, uses: Mapping[RangePoint, MemoryUse]) -> MemoryPlan:
         return MemoryPlan(
             precision=self._precision,
             backend=self._backend,
@@ -76,14 +76,14 @@ class Planner:
     def _unsized_now(self) -> Iterator[UnsizedTensor]:
         model = self.inference.model
         made = (value for node in all_nodes(model.graph) for value in node.outputs)
-        no_range = Loss("unknown", "an input has a free axis with no range")
+        no_range = UnknownShapeCause("unknown", "an input has a free axis with no range")
         for value in (*graph_inputs(model), *made):
             if value.name and static_shape(value) is None:
-                loss = self.inference.losses.get(value, no_range)
-                yield UnsizedTensor(name=value.name, reason=loss.reason, cause=loss.cause)
+                cause = self.inference.causes.get(value, no_range)
+                yield UnsizedTensor(name=value.name, reason=cause.reason, cause=cause.cause)
 
 
-def valid_sizes(signature: Signature, point: Point) -> dict[str, int]:
+def valid_sizes(signature: Signature, point: RangePoint) -> dict[str, int]:
     """Each symbol's size at a point of its range, moved to the nearest one that can run."""
     return {
         symbol: signature.steps.get(symbol, Step()).nearest(size, signature.range_of(symbol))
@@ -96,7 +96,7 @@ def plan_memory(
 ) -> MemoryPlan:
     """The plan at min, opt and max. The model is not changed, and its weights are not read."""
     planner = Planner(model, precision, backend)
-    return planner.plan({point: planner.use_at(signature, point) for point in POINTS})
+    return planner.plan({point: planner.use_at(signature, point) for point in RANGE_POINTS})
 
 
 def try_plan_memory(model: ir.Model, signature: Signature, precision: Precision, backend: Backend) -> MemoryPlan | None:

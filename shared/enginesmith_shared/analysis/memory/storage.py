@@ -59,7 +59,10 @@ class Storage:
         return 16 if is_weight and self._precision != "fp32" else 8 * self.float_bytes(value)
 
     def _is_folded(self, node: ir.Node) -> bool:
-        """A node that makes much from little, such as `Range` or `Expand`, is left to run."""
+        """Whether a builder computes the node ahead of time.
+
+        A node that makes much from little, such as `Range` or `Expand`, is left to run.
+        """
         op_type = standard_op(node)
         if op_type in SHAPE_READERS:
             return True

@@ -26,7 +26,10 @@ def correct_shapes(ctx: ShapeInferenceContext, node: ir.Node) -> None:
 
 
 def _size_from_symbols(ctx: ShapeInferenceContext, node: ir.Node) -> None:
-    """For these operators the library reads only an argument that is a constant."""
+    """Take the output's size from a symbolic argument.
+
+    For these operators the library reads only an argument that is a constant.
+    """
     first, *others = node.inputs
     argument = first if node.op_type == "ConstantOfShape" else next(iter(others), None)
     if first is None or first.shape is None or argument is None or argument.const_value is not None:
@@ -49,7 +52,10 @@ def _size_from_symbols(ctx: ShapeInferenceContext, node: ir.Node) -> None:
 
 
 def _clamp_slice(ctx: ShapeInferenceContext, node: ir.Node) -> None:
-    """The library takes `x[:8]` to have 8 rows even where x may have fewer, and gives up on `x[-8:]` and `x[n:]`."""
+    """Give a Slice the length that clamping its bounds leaves.
+
+    The library takes `x[:8]` to have 8 rows even where x may have fewer, and gives up on `x[-8:]` and `x[n:]`.
+    """
     data, *bounds = node.inputs
     if data is None or data.shape is None or len(bounds) < 2:
         return
@@ -114,7 +120,10 @@ def _pool_rounding_up(ctx: ShapeInferenceContext, node: ir.Node) -> None:
 
 
 def _scale_in_float32(ctx: ShapeInferenceContext, node: ir.Node) -> None:
-    """40 rows times 0.7 are 28 to a runtime, and 27 to the library, which multiplies by 0.699999988 exactly."""
+    """Compute a Resize's sizes in float32, as the runtimes do.
+
+    40 rows times 0.7 are 28 to a runtime, and 27 to the library, which multiplies by 0.699999988 exactly.
+    """
     data, scales = node.inputs[0], node.inputs[2] if len(node.inputs) > 2 else None
     if data is None or data.shape is None or scales is None or scales.const_value is None or "axes" in node.attributes:
         return

@@ -35,8 +35,8 @@ _LONGEST_EXPRESSION = 240
 
 
 @dataclass(frozen=True)
-class Loss:
-    """Why a tensor's size is not known. Tensors further on share the `Loss` of the one they were made from."""
+class UnknownShapeCause:
+    """Why a tensor's size is not known. Tensors made from it share the cause."""
 
     reason: Literal["data-dependent", "unknown"]
     cause: str
@@ -103,11 +103,11 @@ class Inference:
         self._from_data = data_tensors(graph)
         self._symbols: set[str] = set()
         self._declared_sizes: dict[str, Expr] = {}
-        self.losses: dict[ir.Value, Loss] = {}
+        self.causes: dict[ir.Value, UnknownShapeCause] = {}
         """The tensors whose shapes are not expressions of the input symbols."""
 
     def run(self, inputs: InputShapes, values: InputValues | None = None) -> None:
-        self.losses = {}
+        self.causes = {}
         self._symbols = {axis for shape in inputs.values() for axis in shape if isinstance(axis, str)}
         self._declared_sizes = {}
         for value in self._declared:
@@ -139,7 +139,7 @@ class Inference:
     ) -> None:
         declared, value.type = self._declared[value]
         if shape is None:
-            self.losses[value] = Loss("unknown", f"the input {value.name} has no shape")
+            self.causes[value] = UnknownShapeCause("unknown", f"the input {value.name} has no shape")
             return
         value.shape = ir.Shape(shape)
         for name, axis in zip(declared or (), shape, strict=False):
@@ -160,7 +160,7 @@ class Inference:
                 value.type = value.type or self._declared[value][1]
                 _forget_long_expressions(ctx, value)
                 if value.name and not self._is_sized(value):
-                    self.losses[value] = self._loss(node, failure)
+                    self.causes[value] = self._cause(node, failure)
 
     def _infer_node(self, ctx: _Context, node: ir.Node) -> str | None:
         """Returns what went wrong, if anything did."""
@@ -183,7 +183,10 @@ class Inference:
         return None
 
     def _infer_from_body(self, node: ir.Node) -> None:
-        """The library knows how to look into a call, so it gets this one as a model of its own."""
+        """Infer a function call's shapes from its body.
+
+        The library knows how to look into a call, so it gets this one as a model of its own.
+        """
         inputs = [
             value and ir.Value(name=f"input_{index}", shape=value.shape, type=value.type, const_value=value.const_value)
             for index, value in enumerate(node.inputs)
@@ -219,7 +222,10 @@ class Inference:
             value.shape = ir.Shape(map(axis, shape))
 
     def _enter(self, ctx: _Context, node: ir.Node, body: ir.Graph) -> None:
-        """A loop's state has the shape that it starts with, unless the body declares that it varies."""
+        """Give the inputs of a subgraph their shapes.
+
+        A loop's state has the shape that it starts with, unless the body declares that it varies.
+        """
         for value in body.inputs:
             if value in self._declared:
                 self._restore_declared(ctx, value)
@@ -229,26 +235,31 @@ class Inference:
                     value.shape, value.type = first.shape, first.type
         for value in body.inputs:
             if not self._is_sized(value):
-                self.losses[value] = Loss("unknown", f"{node_ref(node)}: its body does not declare {value.name}'s size")
+                self.causes[value] = UnknownShapeCause(
+                    "unknown", f"{node_ref(node)}: its body does not declare {value.name}'s size"
+                )
 
     def _fold_inputs(self, node: ir.Node) -> bool:
         wanted = [value for value in node.inputs if value is not None and value.const_value is None]
         folded = [fold(value, self.model) for value in wanted]
         return any(folded)
 
-    def _loss(self, node: ir.Node, failure: str | None) -> Loss:
+    def _cause(self, node: ir.Node, failure: str | None) -> UnknownShapeCause:
         read = operands(node)
-        if inherited := next((self.losses[value] for value in read if value in self.losses), None):
+        if inherited := next((self.causes[value] for value in read if value in self.causes), None):
             return inherited
         if failure is None and not all(isinstance(value.type, ir.TensorType) for value in node.outputs):
             failure = "it makes something other than a tensor"
         if failure is None and not self._from_data.isdisjoint(read):
-            return Loss("data-dependent", f"{node_ref(node)}: its size depends on the values it is given")
-        return Loss("unknown", f"{node_ref(node)}: {failure or 'its size could not be worked out'}")
+            return UnknownShapeCause("data-dependent", f"{node_ref(node)}: its size depends on the values it is given")
+        return UnknownShapeCause("unknown", f"{node_ref(node)}: {failure or 'its size could not be worked out'}")
 
 
 def _forget_long_expressions(ctx: _Context, value: ir.Value) -> None:
-    """Crops of crops double an expression each time, and nobody could read the result. Plans use numbers alone."""
+    """Replace very long size expressions with new symbols.
+
+    Crops of crops double an expression each time, and nobody could read the result. Plans use numbers alone.
+    """
     if value.shape is not None and any(len(str(dim)) > _LONGEST_EXPRESSION for dim in value.shape):
         value.shape = ir.Shape(
             ctx.new_symbolic_dim() if len(str(dim)) > _LONGEST_EXPRESSION else dim for dim in value.shape

@@ -122,7 +122,10 @@ def _find_gpu(index: int | None) -> Gpu | None:
 
 @contextmanager
 def _on_gpu(gpu: Gpu | None) -> Iterator[None]:
-    """TensorRT builds on the thread's current GPU."""
+    """Make `gpu` the current one for the block.
+
+    TensorRT builds on the thread's current GPU.
+    """
     if gpu is None:
         yield
         return
@@ -136,7 +139,10 @@ def _on_gpu(gpu: Gpu | None) -> Iterator[None]:
 
 
 def _attach_timing_cache(config: Any, file: Path, messages: Messages) -> Any:
-    """A cache that is damaged, or from another GPU or release, only costs time: the build starts an empty one."""
+    """Give the builder the stored timing cache.
+
+    A cache that is damaged, or from another GPU or release, only costs time: the build starts an empty one.
+    """
     stored = file.read_bytes() if file.is_file() else b""
     for content in (stored, b"") if stored else (b"",):
         cache = config.create_timing_cache(content)

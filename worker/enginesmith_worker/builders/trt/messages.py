@@ -57,7 +57,10 @@ class Messages:
         return "; ".join(list(dict.fromkeys(errors))[:_ERRORS_SHOWN]) or "it gave no reason"
 
     def require(self, succeeded: bool, action: str) -> None:
-        """TensorRT fails by returning None, False or -1, and tells only its logger why."""
+        """Raise `BuildError` with TensorRT's reason unless the call succeeded.
+
+        TensorRT fails by returning None, False or -1, and tells only its logger why.
+        """
         if not succeeded:
             reason = self.take_errors()
             hint = next((hint for sign, hint in _HINTS.items() if sign in reason.lower()), _GENERAL_HINT)

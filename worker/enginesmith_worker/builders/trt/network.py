@@ -47,7 +47,10 @@ def _outputs(network: Any) -> dict[str, Any]:
 
 
 def _check_types(network: Any, signature: Signature, product: str) -> None:
-    """The parser replaces a type that it lacks with a near one, and at most warns."""
+    """Refuse an input or output whose type the parser changed.
+
+    The parser replaces a type that it lacks with a near one, and at most warns.
+    """
     inputs, outputs = _inputs(network), _outputs(network)
     for kind, specs, tensors in (("input", signature.inputs, inputs), ("output", signature.outputs, outputs)):
         for spec in specs:

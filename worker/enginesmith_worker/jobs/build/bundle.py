@@ -116,7 +116,7 @@ def _build(request: BuildRequest, scratch: Path, members: Path, on_stage: Callab
 
 
 def _in_background(check: Callable[[], Captures | None]) -> Future[Captures | None]:
-    """It runs beside the build: both spend their time outside the interpreter. A failed build does not wait for it."""
+    """Run the graph check in a thread beside the build. A failed build does not wait for it."""
     pool = ThreadPoolExecutor(1, "graph-check")
     checking = pool.submit(check)
     pool.shutdown(wait=False)

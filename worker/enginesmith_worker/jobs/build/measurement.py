@@ -60,7 +60,7 @@ def samples_to_check(graph: Graph) -> tuple[list[Sample], list[str]]:
     example_size = element_count(graph.samples[0])
     skipped = [each.label for each in graph.samples if each.probe and element_count(each) > example_size]
     checked = [each for each in graph.samples if each.label not in skipped]
-    notice = f"the graph is the one that prepare proved, so it was not run on the CPU again at: {', '.join(skipped)}"
+    notice = f"the graph is the one that prepare checked, so it was not run on the CPU again at: {', '.join(skipped)}"
     return checked, [notice] if skipped else []
 
 
@@ -88,7 +88,10 @@ def check_graph(graph: Graph, samples: Sequence[Sample], saved: Path, scratch: P
 
 
 def hidden_rounding_notices(graph: Graph, widened: Captures, rounded: Captures | None) -> list[str]:
-    """People try fp16 on a CPU before they build for a GPU, so say so where only the widening makes it right."""
+    """Warn if a `cpu` engine is right only because its arithmetic was widened.
+
+    People try fp16 on a CPU before they build for a GPU, so say so where only the widening makes it right.
+    """
     if rounded is None:
         return []
     precision = graph.plan.precision

@@ -13,36 +13,36 @@ from enginesmith.export.ranges.axes import Sizes, all_ranges
 from enginesmith_shared.formats.signature import Range, Signature, Step
 
 _ALL_CORNERS_UP_TO = 4
-_SWEEP_POINTS = 256
+_SWEEP_SIZES = 256
 
 
 @dataclass(frozen=True)
-class Point:
+class Probe:
     label: str
     sizes: Sizes
 
 
-def stored_points(signature: Signature) -> list[Point]:
+def stored_probes(signature: Signature) -> list[Probe]:
     """The points that go into the npz and the reference, and that verify therefore reports."""
     ranges = all_ranges(signature)
     if not ranges:
         return []
-    points = [Point(point, signature.sizes_at(point)) for point in ("min", "opt", "max")]
+    points = [Probe(probe, signature.sizes_at(probe)) for probe in ("min", "opt", "max")]
     example = signature.sizes_of(signature.example_shapes)
     odd: Sizes = {}
     for symbol, bounds in ranges.items():
         odd[symbol] = _odd_size(bounds, signature.steps.get(symbol, Step()), {example[symbol], *odd.values()})
-    points.append(Point("odd", odd))
+    points.append(Probe("odd", odd))
     if len(signature.profiles) > 1:
         points += [
-            Point(f"profile {number} {point}", signature.sizes_at(point, number))
+            Probe(f"profile {number} {probe}", signature.sizes_at(probe, number))
             for number in range(len(signature.profiles))
-            for point in ("min", "opt", "max")
+            for probe in ("min", "opt", "max")
         ]
     return points
 
 
-def corner_points(signature: Signature) -> list[Point]:
+def corner_probes(signature: Signature) -> list[Probe]:
     """Mixes of min and max, and sizes 1 and 2, at which broadcasting and squeezing change their meaning."""
     ranges = all_ranges(signature)
     low, high = signature.sizes_at("min"), signature.sizes_at("max")
@@ -58,24 +58,24 @@ def corner_points(signature: Signature) -> list[Point]:
         for size in (1, 2)
         if size in bounds and size in signature.steps.get(symbol, Step())
     ]
-    return [Point("corner", sizes) for sizes in corners] if ranges else []
+    return [Probe("corner", sizes) for sizes in corners] if ranges else []
 
 
-def sweep_points(signature: Signature) -> Iterator[Point]:
+def sweep_probes(signature: Signature) -> Iterator[Probe]:
     """More sizes, for as long as there is time: the example's neighbours, then small ones and random ones in turn."""
     ranges = all_ranges(signature)
     example = signature.sizes_of(signature.example_shapes)
     rng = np.random.default_rng(0)
 
-    def point(sizes: Sizes) -> Point:
+    def probe(sizes: Sizes) -> Probe:
         steps = {symbol: signature.steps.get(symbol, Step()) for symbol in sizes}
-        return Point("sweep", example | {s: steps[s].nearest(size, ranges[s]) for s, size in sizes.items()})
+        return Probe("sweep", example | {s: steps[s].nearest(size, ranges[s]) for s, size in sizes.items()})
 
     for symbol in ranges:
-        yield point({symbol: example[symbol] + (1 if example[symbol] < ranges[symbol].max else -1)})
-    for number in range(_SWEEP_POINTS if ranges else 0):
-        yield from (point({symbol: bounds.min + number}) for symbol, bounds in ranges.items())
-        yield point({symbol: _log_uniform(bounds, rng.random()) for symbol, bounds in ranges.items()})
+        yield probe({symbol: example[symbol] + (1 if example[symbol] < ranges[symbol].max else -1)})
+    for number in range(_SWEEP_SIZES if ranges else 0):
+        yield from (probe({symbol: bounds.min + number}) for symbol, bounds in ranges.items())
+        yield probe({symbol: _log_uniform(bounds, rng.random()) for symbol, bounds in ranges.items()})
 
 
 def _log_uniform(bounds: Range, fraction: float) -> int:

@@ -12,7 +12,7 @@ from enginesmith_shared.formats.npz import Array, Arrays
 from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.formats.signature import Signature
 
-_LOUDNESS = 1000
+_NOISE_SCALE = 1000
 
 
 def input_bytes(signature: Signature, sizes: Sizes) -> int:
@@ -46,11 +46,11 @@ def refit_indices(inputs: Arrays, frames: Sequence[Sample], signature: Signature
     return refitted if any(refitted[name] is not array for name, array in inputs.items()) else None
 
 
-def loud(inputs: Arrays) -> Arrays:
+def large_noise(inputs: Arrays) -> Arrays:
     """Large noise in place of the floats. It tells apart two branches that agree on mild values, such as a clamp."""
     rng = np.random.default_rng(0)
     return {
-        name: np.asarray(rng.standard_normal(array.shape) * _LOUDNESS, array.dtype) if _is_float(array) else array
+        name: np.asarray(rng.standard_normal(array.shape) * _NOISE_SCALE, array.dtype) if _is_float(array) else array
         for name, array in inputs.items()
     }
 
@@ -74,7 +74,10 @@ def _resized(array: Array, shape: tuple[int, ...], rng: np.random.Generator) -> 
 
 
 def _varied(array: Array, rng: np.random.Generator) -> Array:
-    """Exact copies would hide mixed-up rows, and tie in a sort. Signs, zeros and the span of values are kept."""
+    """Perturb repeated floats a little.
+
+    Exact copies would hide mixed-up rows, and tie in a sort. Signs, zeros and the span of values are kept.
+    """
     factor = (1 - rng.random(array.shape, np.float32) / 10).astype(array.dtype)
     low, high = array.min(), array.max()
     varied = array * factor
