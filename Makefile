@@ -5,7 +5,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export AWS_EC2_METADATA_DISABLED := true
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install tools lint test test-models test-installs demo bench
+.PHONY: install tools lint test test-quick test-models test-installs demo bench
 
 install: .venv/installed
 
@@ -27,6 +27,12 @@ lint: install
 
 test: lint tools
 	$(BIN)/pytest -n 2 --dist loadfile
+
+QUICK := analysis building compatibility/test_surface.py formats gateway gpu runtime verify export/test_from_onnx.py
+SLOW := analysis/test_examples.py runtime/test_doctor.py
+
+test-quick: tools
+	$(BIN)/pytest -n 2 --dist loadfile $(addprefix tests/,$(QUICK)) $(addprefix --ignore tests/,$(SLOW))
 
 test-models: tools
 	$(BIN)/pytest -m models

@@ -11,10 +11,10 @@ from pathlib import Path
 from benchmarks.measure import Row
 from enginesmith import prepare
 from enginesmith_shared.formats.manifest import Manifest
-from enginesmith_shared.protocol.rest import BuildOptions
-from enginesmith_shared.targets import Precision
-from enginesmith_worker.build_request import BuildRequest
+from enginesmith_shared.options import BuildOptions
+from enginesmith_shared.precisions import Precision
 from enginesmith_worker.jobs.build.bundle import build_bundle
+from enginesmith_worker.jobs.build.request import BuildRequest
 
 ROOT = Path(__file__).parents[1]
 MODELS = {

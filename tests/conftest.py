@@ -14,6 +14,24 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def _fail_a_skip_in_ci(report):
+    """In CI a skip would hide that nothing was tested. Only the tests that need a GPU may skip there."""
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"no test may skip in CI: {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    return report if item.get_closest_marker("gpu") else _fail_a_skip_in_ci(report)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_a_skip_in_ci((yield))
+
+
 @pytest.fixture(autouse=True)
 def private_home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("ENGINESMITH_HOME", str(tmp_path_factory.mktemp("home")))

@@ -2,7 +2,8 @@
 
 from enginesmith.inspection.api import inspect
 from enginesmith.inspection.report import Inspection
-from enginesmith_shared.analysis import Operands, infer_shapes, peak_memory, register_memory_fn, register_shape_fn
+from enginesmith_shared.analysis.dispatch import Operands, peak_memory, register_memory_fn, register_shape_fn
+from enginesmith_shared.analysis.shapes.inference import infer_shapes
 
 __all__ = [
     "Inspection",

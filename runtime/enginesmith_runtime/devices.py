@@ -6,7 +6,8 @@ import platform
 from dataclasses import dataclass
 
 from enginesmith_runtime.trt.cuda import Driver
-from enginesmith_runtime.trt.library import PRODUCTS, load_tensorrt
+from enginesmith_runtime.trt.library import load_tensorrt
+from enginesmith_shared.backends import BACKENDS
 from enginesmith_shared.errors import EnginesmithError, IncompatibleEngineError
 from enginesmith_shared.formats.manifest import BuiltBy
 from enginesmith_shared.system.extras import require
@@ -53,8 +54,9 @@ def why_cannot_run(built_by: BuiltBy, gpu: int = 0) -> str | None:
 
 def require_can_run(built_by: BuiltBy, gpu: int = 0) -> None:
     """A `cpu` engine runs anywhere. A TensorRT engine needs the platform, release and GPU that it was built for."""
-    if built_by.backend == "cpu":
-        require("onnxruntime", "cpu")
+    info = BACKENDS[built_by.backend]
+    if not info.is_tensorrt:
+        require(info.module, info.extra)
         return
     # TensorRT for RTX compiles its kernels where it runs, so its plans move between Linux and Windows.
     portable = built_by.backend == "rtx" and platform_name() in ("linux-x86_64", "windows-x86_64")
@@ -65,7 +67,7 @@ def require_can_run(built_by: BuiltBy, gpu: int = 0) -> None:
 
 
 def _require_release(built_by: BuiltBy) -> None:
-    product = PRODUCTS[built_by.backend]
+    product = BACKENDS[built_by.backend].product
     found = load_tensorrt(built_by.backend).__version__
     if found.split(".")[:3] != built_by.version.split(".")[:3]:
         raise _mismatch(

@@ -14,6 +14,7 @@ from enginesmith_runtime.devices import require_can_run
 from enginesmith_runtime.inputs import check_without_engine
 from enginesmith_runtime.runner import closed_error
 from enginesmith_runtime.session import Session
+from enginesmith_shared.backends import BACKENDS
 from enginesmith_shared.errors import InputError
 from enginesmith_shared.formats.bundle import read_manifest, unpack_bundle
 from enginesmith_shared.formats.manifest import Manifest
@@ -44,7 +45,8 @@ class Engine:
         self._lock = threading.Lock()
         self._session: Session | None = None
         self._closed = False
-        if self.manifest.built_by.backend == "cpu" and importlib.util.find_spec("onnxruntime"):
+        backend = BACKENDS[self.manifest.built_by.backend]
+        if not backend.on_gpu and importlib.util.find_spec(backend.module):
             self.load()
         else:
             unpack_bundle(self._path, None)

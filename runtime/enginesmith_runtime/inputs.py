@@ -167,7 +167,7 @@ class _Input:
                 element = f", element {index}" if array.ndim else ""
                 raise InvalidShapeError(
                     f"{self._label}{element}: value {value} is outside the range {low}..{high}",
-                    "this input sets a shape; pass a value in the range, or prepare again with a wider one",
+                    "this input sets a shape; pass a value in the range, or compile again with an --npz that holds it",
                 )
 
 

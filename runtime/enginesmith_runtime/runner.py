@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
 import numpy as np
 
+from enginesmith_shared.backends import Backend
 from enginesmith_shared.errors import ExecutionError
 from enginesmith_shared.formats.npz import Array, Arrays
 from enginesmith_shared.system.timing import Latency
@@ -61,7 +62,17 @@ class Layer:
     """Mean time in one run."""
 
 
+@dataclass(frozen=True)
+class RunnerSettings:
+    backend: Backend
+    gpu: int
+    threads: int | None
+    cuda_graphs: bool
+
+
 class Runner(Protocol):
+    """Made from the engine's path and `RunnerSettings`. With a `download` method, it takes arrays in GPU memory."""
+
     backend: str
     """With its version, as `ONNX Runtime 1.32.0`."""
     device: str

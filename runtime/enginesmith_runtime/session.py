@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import pkgutil
 from pathlib import Path
 from typing import Any
 
 from enginesmith_runtime.inputs import Inputs
-from enginesmith_runtime.ort.runner import CpuRunner
-from enginesmith_runtime.runner import Runner
+from enginesmith_runtime.runner import Runner, RunnerSettings
+from enginesmith_shared.backends import Backend
 from enginesmith_shared.errors import CapacityExceededError, ExecutionError, InvalidValueError
 from enginesmith_shared.formats.npz import Arrays
 from enginesmith_shared.formats.signature import Signature
 from enginesmith_shared.system.files import StrPath
-from enginesmith_shared.targets import Backend
+
+RUNNERS: dict[Backend, str] = {
+    "cpu": "enginesmith_runtime.ort.runner:CpuRunner",
+    "tensorrt": "enginesmith_runtime.trt.runner:TensorRTRunner",
+    "rtx": "enginesmith_runtime.trt.runner:TensorRTRunner",
+}
+"""By name, so that only the one in use is imported."""
 
 
 class Session:
@@ -32,15 +39,9 @@ class Session:
         cuda_graphs: bool = True,
     ) -> None:
         self.signature = signature
-        self.runner: Runner
-        if backend == "cpu":
-            self.runner = CpuRunner(Path(engine_path), threads)
-            self.inputs = Inputs(signature)
-        else:
-            from enginesmith_runtime.trt.runner import TensorRTRunner
-
-            self.runner = on_gpu = TensorRTRunner(backend, Path(engine_path), gpu=gpu, cuda_graphs=cuda_graphs)
-            self.inputs = Inputs(signature, on_gpu.download)
+        settings = RunnerSettings(backend, gpu, threads, cuda_graphs)
+        self.runner: Runner = pkgutil.resolve_name(RUNNERS[backend])(Path(engine_path), settings)
+        self.inputs = Inputs(signature, getattr(self.runner, "download", None))
 
     def run(self, /, *args: Any, **named: Any) -> Arrays:
         """Inputs go by position, by name, or in one dict. The result has the signature's outputs, in order."""
@@ -66,7 +67,7 @@ class Session:
                 if not 0 <= rows <= len(array):
                     raise CapacityExceededError(
                         f"output {spec.name} has {rows} rows, and room for {len(array)}",
-                        "prepare again with more capacity",
+                        "prepare again with --worst-case-capacity",
                     )
                 array = array[:rows]
             outputs[spec.name] = array

@@ -33,7 +33,6 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        _keep_freed_buffers()
         await super().startup(sockets)
         self.ready.set()
         if not self._embedded:  # which often has only the cache to consult
@@ -42,11 +41,3 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.app.state.gateway.changes.release()
         await super().shutdown(sockets)
-
-
-def _keep_freed_buffers() -> None:
-    """Once it has freed a block this large, glibc keeps smaller ones for reuse.
-
-    Otherwise each chunk of an upload is paged in afresh, which is a third of the time that it holds the event loop.
-    """
-    bytes(4 << 20)

@@ -109,3 +109,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """The opening of a hint that offers the nearest known word, or nothing when none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f"did you mean {nearest[0]!r}? " if nearest else ""
+
+
+def file_error(error: OSError) -> InputError:
+    return InputError(str(error), "check the path, its permissions and the free space on its disk")

@@ -8,7 +8,7 @@ import numpy as np
 
 from enginesmith_shared.formats.npz import Array
 from enginesmith_shared.formats.records import Record
-from enginesmith_shared.targets import Precision
+from enginesmith_shared.precisions import PRECISIONS
 
 
 class Tolerance(Record):
@@ -24,12 +24,7 @@ class Tolerance(Record):
     """Errors no larger than this pass where the whole reference is no larger either: it is zero but for rounding."""
 
 
-TOLERANCES: dict[Precision, Tolerance] = {
-    "fp32": Tolerance(rel_l2=1e-3, cosine=0.99999, max_rel_error=5e-3),
-    "fp16": Tolerance(rel_l2=2e-2, cosine=0.999, max_rel_error=1e-1),
-    "bf16": Tolerance(rel_l2=8e-2, cosine=0.995, max_rel_error=3e-1),
-    "int8": Tolerance(rel_l2=2e-1, cosine=0.98, max_rel_error=5e-1),
-}
+TOLERANCES = {name: Tolerance(**info.limits) for name, info in PRECISIONS.items()}
 
 
 class Score(Record):

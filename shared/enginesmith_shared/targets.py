@@ -1,16 +1,12 @@
-"""Targets (`--arch-spec`) and precisions, as people type them and as they are stored."""
+"""Targets (`--arch-spec`), as people type them and as they are stored."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Literal, get_args
 
+from enginesmith_shared.backends import BACKENDS, Backend, BackendInfo
 from enginesmith_shared.errors import InputError
-
-Backend = Literal["cpu", "tensorrt", "rtx"]
-Precision = Literal["fp32", "fp16", "bf16", "int8"]
-PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 
 TENSORRT_SMS = (75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
 RTX_SMS = (75, 80, 86, 89, 120, 121)
@@ -19,7 +15,6 @@ ALIASES = {
     "h100": 90, "h200": 90, "b200": 100, "thor": 110,
 }  # fmt: skip
 _SPEC = re.compile(r"(?P<rtx>rtx-)?(?P<gpu>sm-?[0-9]{1,3}|[a-z0-9]+)(?:-trt-?(?P<trt>1[01](?:\.[0-9]{1,2})?))?")
-_PRECISION_ALIASES = {"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +27,10 @@ class Target:
     tensorrt: str | None = None
     """The TensorRT release asked for, as `10` or `10.3`; None for any."""
 
+    @property
+    def info(self) -> BackendInfo:
+        return BACKENDS[self.backend]
+
     def __str__(self) -> str:
         if self.backend == "tensorrt":
             return f"sm_{self.sm}" + (f"-trt{self.tensorrt}" if self.tensorrt else "")
@@ -40,10 +39,10 @@ class Target:
 
 def parse_target(text: str) -> Target:
     spec = text.strip().lower().replace("_", "-")
-    if spec == "cpu":
-        return Target("cpu")
-    if spec == "rtx":
-        return Target("rtx")
+    named_alone = [name for name, info in BACKENDS.items() if not info.builds_on_gpu]
+    for backend in named_alone:
+        if spec == backend:
+            return Target(backend)
     if match := _SPEC.fullmatch(spec):
         number = match["gpu"].removeprefix("sm").removeprefix("-")
         sm = int(number) if match["gpu"].startswith("sm") and number.isdigit() else ALIASES.get(match["gpu"])
@@ -51,17 +50,9 @@ def parse_target(text: str) -> Target:
             return Target("rtx", sm)
         if not match["rtx"] and sm in TENSORRT_SMS:
             return Target("tensorrt", sm, match["trt"])
-    known = ["cpu", "rtx", *(f"rtx-sm_{sm}" for sm in RTX_SMS), *(f"sm_{sm}" for sm in TENSORRT_SMS), *ALIASES]
+    known = [*named_alone, *(f"rtx-sm_{sm}" for sm in RTX_SMS), *(f"sm_{sm}" for sm in TENSORRT_SMS), *ALIASES]
     raise InputError(
         f"unknown target {text!r}",
         f"the known targets are {', '.join(known)}; an sm_ target or alias may end in a TensorRT release, as -trt10.3",
         code="unknown_target",
     )
-
-
-def parse_precision(text: str) -> Precision:
-    name = text.strip().lower()
-    for precision in PRECISIONS:
-        if precision == _PRECISION_ALIASES.get(name, name):
-            return precision
-    raise InputError(f"unknown precision {text!r}", f"the known precisions are {', '.join(PRECISIONS)}")

@@ -8,12 +8,12 @@ import pytest
 
 from enginesmith.analysis import inspect
 from enginesmith.inspection.declared import in_python
-from enginesmith_shared.analysis import plan_memory
+from enginesmith_shared.analysis.memory.plan import plan_memory
 from enginesmith_shared.formats.onnx_files import save_onnx
 from enginesmith_shared.formats.signature import Step
-from enginesmith_shared.protocol.rest import BuildOptions
-from enginesmith_worker.build_request import BuildRequest
+from enginesmith_shared.options import BuildOptions
 from enginesmith_worker.jobs.build.bundle import build_bundle
+from enginesmith_worker.jobs.build.request import BuildRequest
 from tests.analysis.graphs import ints, save_stamped, stamp_for, zeros
 from tests.support.models import parse_model, prepare_points
 

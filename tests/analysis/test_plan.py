@@ -2,12 +2,13 @@ import numpy as np
 import pytest
 
 from enginesmith import InputError
-from enginesmith_shared.analysis import estimate_memory, plan_memory, register_memory_fn, try_plan_memory
+from enginesmith_shared.analysis.dispatch import register_memory_fn
+from enginesmith_shared.analysis.memory.plan import estimate_memory, plan_memory, try_plan_memory
 from enginesmith_shared.formats.manifest import MemoryFigures
 from enginesmith_shared.formats.signature import Step, ValueRange
-from enginesmith_shared.protocol.rest import BuildOptions
-from enginesmith_worker.build_request import BuildRequest
+from enginesmith_shared.options import BuildOptions
 from enginesmith_worker.jobs.build.bundle import build_bundle
+from enginesmith_worker.jobs.build.request import BuildRequest
 from tests.analysis.graphs import ints, parse_with_domains, save_stamped, stamp_for, zeros
 from tests.support.models import parse_model
 

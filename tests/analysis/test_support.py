@@ -1,3 +1,5 @@
+import faulthandler
+import os
 import warnings
 
 import numpy as np
@@ -5,16 +7,20 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from enginesmith import BuildError
-from enginesmith_shared.analysis import check_support, find_unsupported
+from enginesmith import InputError
 from enginesmith_shared.analysis.support import check, tensorrt_limits
+from enginesmith_shared.analysis.support.check import check_support
 from enginesmith_shared.targets import parse_target
 from tests.analysis.graphs import ints, parse_with_domains
 from tests.support.models import parse_model
 
 
 def findings(model, target):
-    return [(each.kind, each.certain) for each in find_unsupported(model, parse_target(target))]
+    return [(each.kind, each.certain) for each in check_support(model, parse_target(target)).findings]
+
+
+def refusal(model, target, precision="fp32"):
+    return check_support(model, parse_target(target), precision).refusal()
 
 
 def unary(body, opset=18, **weights):
@@ -31,10 +37,19 @@ def rtx():
     builder = trt.Builder(logger.native)
 
     def builds(proto):
-        network = builder.create_network(0)
-        parser = trt.OnnxParser(network, logger.native)
-        parsed = parser.parse(proto.SerializeToString())
-        return parsed and builder.build_serialized_network(network, builder.create_builder_config()) is not None
+        """In a fork, since the parser can corrupt its process on a model that it refuses."""
+        if (pid := os.fork()) == 0:
+            try:
+                faulthandler.disable()
+                network = builder.create_network(0)
+                parser = trt.OnnxParser(network, logger.native)
+                parsed = parser.parse(proto.SerializeToString())
+                os._exit(
+                    not parsed or builder.build_serialized_network(network, builder.create_builder_config()) is None
+                )
+            finally:
+                os._exit(1)
+        return os.waitpid(pid, 0)[1] == 0
 
     builds.knows = lambda op_type: trt.OnnxParser(builder.create_network(0), logger.native).supports_operator(op_type)
     return builds
@@ -43,17 +58,34 @@ def rtx():
 def test_the_refusal_names_the_node_its_module_and_a_remedy():
     model = unary("y = Unique(x)")
     model.graph[0].metadata_props["enginesmith.module"] = "head.pick"
-    with pytest.raises(BuildError, match=r"Unique_0 \(Unique in head\.pick\)") as refused:
-        check_support(model, parse_target("orin"), "fp32")
-    assert (refused.value.code, refused.value.exit_code) == ("unsupported_operator", 1)
-    assert "outside the model" in refused.value.hint
-    check_support(model, parse_target("cpu"), "fp32")
+    refused = refusal(model, "orin")
+    assert "Unique_0 (Unique in head.pick)" in refused.message and "outside the model" in refused.hint
+    assert (refused.code, refused.exit_code) == ("unsupported_operator", 1)
+    assert refusal(model, "cpu") is None
+
+
+def test_an_unnamed_node_is_named_by_its_output():
+    model = unary("y = Unique(x)")
+    model.graph[0].name = ""
+    assert "the node that makes y (Unique)" in refusal(model, "rtx").message
+
+
+@pytest.mark.parametrize(("target", "refused"), [("cpu", True), ("t4", True), ("rtx-sm_75", True), ("rtx", False)])
+def test_bf16_needs_a_gpu_that_has_it(target, refused):
+    assert bool(refusal(unary("y = Relu(x)"), target, "bf16")) == refused
+
+
+def test_support_is_what_remains_after_the_rewrites():
+    model = unary('y = ScatterND<reduction="add">(x, at, one)', at=np.zeros((1, 1), np.int64), one=np.ones(1, "f"))
+    support = check_support(model, parse_target("rtx"))
+    assert "accumulating_scatter_nd" in support.rewrites
+    assert [finding.node.op_type for finding in support.findings] == ["ScatterElements"]
+    assert model.graph[0].op_type == "ScatterND"
 
 
 def test_a_long_refusal_is_cut_short():
     body = " ".join(f"t{index + 1} = Bernoulli(t{index})" for index in range(25))
-    with pytest.raises(BuildError, match="and 15 more"):
-        check_support(unary(f"t0 = Relu(x) {body} y = Relu(t25)"), parse_target("rtx"), "fp32")
+    assert "and 15 more" in refusal(unary(f"t0 = Relu(x) {body} y = Relu(t25)"), "rtx").message
 
 
 @pytest.mark.parametrize(
@@ -86,7 +118,7 @@ def test_no_operator_test_of_onnx_is_refused_that_a_builder_takes(rtx):
     refused = []
     for case in cases:
         model = ir.from_proto(case.model)
-        if any(certain for _, certain in findings(model, "rtx")):
+        if refusal(model, "rtx"):
             has_float64 = any(
                 value.dtype == ir.DataType.DOUBLE for value in (*model.graph.inputs, *model.graph.outputs)
             )
@@ -119,8 +151,7 @@ def test_an_unknown_operator_is_refused_unless_it_has_a_body(target):
     call = "g (float[4] x) => (float[4] y) { y = my.Outer(x) }"
     outer = '<domain: "my", opset_import: ["" : 18, "my" : 1]> Outer (a) => (b) { b = my.Inner(a) }'
     inner = '<domain: "my", opset_import: ["" : 18]> Inner (a) => (b) { b = Relu(a) }'
-    with pytest.raises(BuildError, match="my::Inner"):
-        check_support(parse_with_domains(f"{call} {outer}"), parse_target(target), "fp32")
+    assert "my::Inner" in refusal(parse_with_domains(f"{call} {outer}"), target).message
     assert findings(parse_with_domains(f"{call} {outer} {inner}"), target) == []
     assert findings(unary("y = Relux(x)"), target) == [("operator", True)]
 
@@ -152,7 +183,7 @@ def test_a_node_that_no_output_needs_is_not_refused():
 def test_an_undocumented_opset_is_only_a_warning(opset, target, expected):
     model = unary("y = Relu(x)", opset)
     assert findings(model, target) == expected
-    check_support(model, parse_target(target), "fp32")
+    assert refusal(model, target) is None
 
 
 def test_a_named_release_is_held_to_its_own_operators():
@@ -167,5 +198,6 @@ def test_an_input_of_a_type_that_tensorrt_lacks(dtype):
     assert (findings(model, "rtx"), findings(model, "cpu")) == ([("type", True)], [])
 
 
-def test_a_broken_graph_is_left_to_the_builder():
-    assert check_support(unary("y = Add(x, nowhere)"), parse_target("rtx"), "fp32") is None
+def test_a_broken_graph_is_bad_input():
+    with pytest.raises(InputError, match="reads nowhere, which nothing in the graph makes"):
+        check_support(unary("y = Add(x, nowhere)"), parse_target("rtx"))

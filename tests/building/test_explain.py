@@ -101,3 +101,14 @@ def test_many_nodes_are_named_by_what_they_share():
     patterns = patterns_for(wanted, nodes)
     assert patterns == ["Neg", "Abs_4"]
     assert {node.name for node in nodes if any(matches(each, node) for each in patterns)} == wanted
+
+
+def test_the_targets_own_rewrites_are_explained(cli, tmp_path):
+    body = "wide = Cast<to=11>(x) up = Add(wide, big) down = Sub(up, big) y = Cast<to=1>(down)"
+    model = parse_model(f"g (float[4, 8] x) => (float[4, 8] y) {{ {body} }}", big=np.float64(1e9))
+    files = save(tmp_path, model, {"x": normal(4, 8)})
+    arguments = ["explain", "--onnx", files.onnx, "--npz", files.npz]
+    assert json.loads(cli(*arguments, "--arch-spec", "cpu", "--json").stdout)["passed"]
+    found = json.loads(cli(*arguments, "--arch-spec", "rtx", "--json").stdout)
+    assert (found["passed"], found["fixable"], found["departure"]["op_type"]) == (False, False, "Sub")
+    assert "No --keep-fp32 helps" in (text := cli(*arguments).stdout) and "narrow_float64" in text

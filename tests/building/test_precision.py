@@ -184,14 +184,14 @@ PROBE_A_CHAIN = """
 import resource, sys
 from pathlib import Path
 import numpy as np, onnxruntime
-from enginesmith_shared.samples import Sample
-from enginesmith_worker.passes.structure import infer_types
+from enginesmith_shared.formats.samples import Sample
+from enginesmith_shared.graph.inference import infer
 from enginesmith_worker.precision.spans import measure_spans
 from tests.support.models import parse_model
 
 chain = " ".join(f"v{n + 1} = Neg(v{n})" for n in range(100))
 model = parse_model(f"g (float[N] v0) => (float[N] v100) {{ {chain} }}")
-infer_types(model)
+infer(model)
 sample = Sample("example", {"v0": np.ones(1 << 21, np.float32)})
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 assert len(measure_spans(model, [sample], Path(sys.argv[1]))) == 101

@@ -9,6 +9,7 @@ import pytest
 from enginesmith_runtime.devices import Gpu
 from enginesmith_shared.errors import BuildError, InputError
 from enginesmith_shared.formats.signature import Range, ValueRange
+from enginesmith_shared.options import OPTIONS
 from enginesmith_worker.builders import local_targets
 from enginesmith_worker.builders.trt import builder
 from enginesmith_worker.jobs.build import measurement
@@ -168,3 +169,19 @@ def test_a_squeeze_is_left_alone_where_inference_merely_lost_the_sizes(tmp_path)
     }"""
     bundle = build(save(tmp_path, parse_model(text, negated=np.int64([-3, -1])), {"x": normal(3)}), "rtx")
     assert (outputs_of(bundle)[0].shape, bundle.manifest.notices) == ((3,), ())
+
+
+def test_builder_options_reach_the_builder(tmp_path, monkeypatch):
+    seen, make_config = [], builder.make_config
+
+    def watch(*args):
+        config = make_config(*args)
+        seen.append((config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE), config.get_flag(trt.BuilderFlag.TF32)))
+        return config
+
+    monkeypatch.setattr(builder, "make_config", watch)
+    files = save(tmp_path, parse_model("g (float[4] x) => (float[4] y) { y = Relu(x) }"))
+    manifest = build(files, "rtx", workspace=1 << 28, tf32=True).manifest
+    build(files, "rtx")
+    assert seen[0] == (1 << 28, True) and seen[1][0] != 1 << 28 and not seen[1][1]
+    assert (manifest.options["workspace"], set(manifest.options)) == (1 << 28, set(OPTIONS))

@@ -1,8 +1,14 @@
-"""The public surface as data. `python -m tests.compatibility.surface` records it in `surface.json`."""
+"""The public surface as facts. At a release, record it: `python -m tests.compatibility.surface VERSION`.
+
+What a release *offers* must stay. What it *demands* of a caller, such as a required argument, must not grow.
+"""
 
 import dataclasses
+import importlib
 import inspect
 import json
+import re
+import sys
 import tempfile
 from pathlib import Path
 
@@ -11,41 +17,77 @@ from pydantic import BaseModel
 import enginesmith
 import enginesmith.analysis
 from enginesmith.cli import COMMANDS, load_command
-from enginesmith.export.api import PrepareResult
-from enginesmith.verification.report import SampleResult, VerifyReport
+from enginesmith.matrix import config
 from enginesmith_server.app import create_app
 from enginesmith_server.settings import Settings
+from enginesmith_worker import builders
 
-RECORD = Path(__file__).with_name("surface.json")
+RELEASES = Path(__file__).with_name("surfaces")
+RESULTS = [
+    "enginesmith.export.api.PrepareResult",
+    "enginesmith.verification.report.SampleResult",
+    "enginesmith.verification.report.VerifyReport",
+    "enginesmith_shared.scoring.Score",
+    "enginesmith_shared.scoring.Tolerance",
+    "enginesmith_shared.api.Job",
+]
+PLUG_IN_IMPORTS = [
+    *(f"enginesmith_worker.builders.{name}" for name in builders.__all__),
+    "enginesmith_worker.builders.cpu.CpuBuilder",
+    "enginesmith_shared.api.WorkerTarget",
+    "enginesmith_shared.errors.BuildError",
+    "enginesmith_shared.errors.InputError",
+    "enginesmith_shared.manifest.BuiltBy",
+    "enginesmith_shared.manifest.MemoryFigures",
+    "enginesmith_shared.onnx_outline.read_outline",
+    "enginesmith_shared.samples.Sample",
+    "enginesmith_shared.signature.Signature",
+    "enginesmith_shared.targets.Target",
+]
+DEMANDS = "demands "
 
 
-def call(function):
-    """Names, kinds and defaults. Annotations and callables are left out, since their text is not the interface."""
-    parameters = [
-        each.replace(annotation=each.empty, default=... if inspect.isfunction(each.default) else each.default)
-        for each in inspect.signature(function).parameters.values()
-    ]
-    return str(inspect.Signature(parameters))
+def parameters(function):
+    for position, each in enumerate(inspect.signature(function).parameters.values()):
+        fact = f"takes {each.name}" if each.kind is each.KEYWORD_ONLY else f"takes {each.name} at {position}"
+        yield fact
+        if each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL):
+            yield DEMANDS + each.name
+        elif each.default is not each.empty and not callable(each.default):
+            yield f"defaults {each.name} to {each.default!r}"
 
 
-def describe(thing):
+def describe(name, thing):
+    """Yields each owner, with its facts."""
     if not inspect.isclass(thing):
-        return call(thing) if callable(thing) else type(thing).__name__
-    if issubclass(thing, Exception):
-        return " ".join([thing.code, *(base.__name__ for base in thing.__bases__)])
-    if issubclass(thing, BaseModel):
-        return list(thing.model_fields)
-    if dataclasses.is_dataclass(thing):
-        return [field.name for field in dataclasses.fields(thing)]
-    members = {name: each for name, each in vars(thing).items() if name == "__init__" or not name.startswith("_")}
-    return {name: call(each) if callable(each) else "attribute" for name, each in members.items()}
+        yield name, list(parameters(thing)) if callable(thing) else []
+    elif issubclass(thing, Exception):
+        yield name, [f"has code {thing.code}", *(f"is {base.__name__}" for base in thing.__mro__[1:])]
+    elif issubclass(thing, BaseModel):
+        required = [field for field, info in thing.model_fields.items() if info.is_required()]
+        made_by_callers = thing.__name__ in ("BuiltBy", "MemoryFigures", "WorkerTarget")
+        yield (
+            name,
+            [*(f"has {field}" for field in thing.model_fields), *(DEMANDS + f for f in required * made_by_callers)],
+        )
+    elif dataclasses.is_dataclass(thing) and thing.__name__ != "Built":
+        yield name, [f"has {field.name}" for field in dataclasses.fields(thing)]
+    else:
+        yield name, [DEMANDS + method for method in sorted(getattr(thing, "__abstractmethods__", ()))]
+        for member, each in vars(thing).items():
+            if member == "__init__" or not member.startswith("_"):
+                yield f"{name}.{member}", list(parameters(each)) if callable(each) else []
+
+
+def imported(paths):
+    pairs = (path.rsplit(".", 1) for path in paths)
+    things = {f"{module}.{name}": getattr(importlib.import_module(module), name) for module, name in pairs}
+    return dict(pair for name, thing in things.items() for pair in describe(name, thing))
 
 
 def python():
-    modules = (enginesmith, enginesmith.analysis)
-    exports = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
-    results = {kind.__name__: kind for kind in (PrepareResult, SampleResult, VerifyReport)}
-    return {name: describe(thing) for name, thing in (exports | results).items()}
+    exports = [f"{module.__name__}.{name}" for module in (enginesmith, enginesmith.analysis) for name in module.__all__]
+    return imported([*exports, *RESULTS])
 
 
 def commands():
@@ -59,28 +101,84 @@ def commands():
 
 
 def flags(command):
-    return ["/".join(each.opts + each.secondary_opts) + " (required)" * each.required for each in command.params]
+    for each in command.params:
+        yield from (f"takes {flag}" for flag in each.opts + each.secondary_opts)
+        if each.required:
+            yield DEMANDS + each.opts[0]
 
 
-def without_prose(schema):
+def schema_facts(schema, path=""):
+    """Each leaf of a JSON schema, but for its prose."""
     if isinstance(schema, list):
-        return [without_prose(each) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    prose = {key for key in ("description", "summary", "title") if isinstance(schema.get(key), str)}
-    return {key: without_prose(value) for key, value in schema.items() if key not in prose}
+        for each in schema:
+            named = isinstance(each, dict) and "in" in each
+            yield from schema_facts(each, f"{path}/{each['name']}" if named else path)
+    elif isinstance(schema, dict):
+        for key, value in schema.items():
+            if not (key in ("description", "summary", "title") and isinstance(value, str)):
+                yield from schema_facts(value, f"{path}/{key}")
+    else:
+        yield f"{path} {schema}"
 
 
 def rest():
     with tempfile.TemporaryDirectory() as home:
-        schema = without_prose(create_app(Settings.from_env(home=Path(home))).openapi())
-    routes = {
+        schema = create_app(Settings.from_env(home=Path(home))).openapi()
+    parts = {
         f"{verb.upper()} {path}": route for path, verbs in schema["paths"].items() for verb, route in verbs.items()
     }
-    return {name: json.dumps(part, sort_keys=True) for name, part in (routes | schema["components"]["schemas"]).items()}
+
+    def direction(name, fact):
+        """A request's required keys bind callers, and so do the closed lists that a released client parses a job by."""
+        is_required = fact.startswith("/required ") and name.endswith("Request")
+        is_closed = "/enum " in fact and name in ("Job", "JobState")
+        return DEMANDS + fact if is_required or is_closed else fact
+
+    parts |= schema["components"]["schemas"]
+    return {name: [direction(name, fact) for fact in schema_facts(part)] for name, part in parts.items()}
 
 
-PARTS = {"python": python, "cli": lambda: {name: flags(each) for name, each in commands().items()}, "rest": rest}
+def toml():
+    return {
+        table: [
+            *(f"takes {key}" for key in kind.model_fields),
+            *(DEMANDS + key for key, info in kind.model_fields.items() if info.is_required()),
+        ]
+        for table, kind in (("top", config._File), ("model", config.ModelEntry))
+    }
+
+
+def settings():
+    root = Path(enginesmith.__file__).parents[2]
+    source = "".join(file.read_text() for file in root.glob("*/enginesmith*/**/*.py"))
+    read = re.findall(r'\b(?:environment\.\w+|text|_count|_positive)\("([A-Z_]+)"', source)
+    return {"variables": [f"reads ENGINESMITH_{name}" for name in read]}
+
+
+PARTS = {
+    "python": python,
+    "builder plug-ins": lambda: imported(PLUG_IN_IMPORTS),
+    "cli": lambda: {name: list(flags(each)) for name, each in commands().items()},
+    "rest": rest,
+    "toml": toml,
+    "settings": settings,
+}
+
+
+def breaks(released, today):
+    """What a program written against the release can no longer rely on."""
+    found = [f"{owner} is gone" for owner in released if owner not in today]
+    for owner in released.keys() & today.keys():
+        then, now = set(released[owner]), set(today[owner])
+        found += [f"{owner} no longer: {fact}" for fact in then - now if not fact.startswith(DEMANDS)]
+        found += [f"{owner} now {fact}" for fact in now - then if fact.startswith(DEMANDS)]
+    return sorted(found)
+
 
 if __name__ == "__main__":
-    RECORD.write_text(json.dumps({name: part() for name, part in PARTS.items()}, indent=1) + "\n")
+    lines = {
+        part: ",\n".join(f"  {json.dumps(owner)}: {json.dumps(sorted(set(facts)))}" for owner, facts in read().items())
+        for part, read in PARTS.items()
+    }
+    text = ",\n".join(f" {json.dumps(part)}: {{\n{body}\n }}" for part, body in lines.items())
+    (RELEASES / f"{sys.argv[1]}.json").write_text(f"{{\n{text}\n}}\n")

@@ -84,7 +84,7 @@ def test_the_files_that_an_image_is_given_make_a_wheel(tmp_path):
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, context / name)
     subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", tmp_path, context], check=True)
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
-    assert {"enginesmith_server/dashboard/static/index.html", "enginesmith_worker/build.py"} <= set(names)
+    assert {"enginesmith_server/dashboard/static/index.html", "enginesmith_worker/jobs/build/bundle.py"} <= set(names)
     assert (context / "constraints.txt").exists()
 
 

@@ -134,4 +134,4 @@ for package in map(importlib.import_module, ["enginesmith_shared", "enginesmith_
         print(importlib.import_module(module.name).__file__)
 """
     files = subprocess.check_output([python310 / "bin/python", "-I", "-c", program], text=True).splitlines()
-    assert str(python310 / "lib/python3.10/site-packages/enginesmith_worker/build.py") in files
+    assert str(python310 / "lib/python3.10/site-packages/enginesmith_worker/jobs/build/bundle.py") in files

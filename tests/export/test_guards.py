@@ -1,5 +1,10 @@
 """The search for sizes that break a guard, and the inputs made for them."""
 
+import itertools
+import re
+import time
+from pathlib import Path
+
 import numpy as np
 import pytest
 import sympy
@@ -7,8 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._sympy.functions import FloorDiv, IntTrueDiv, Max, ModularIndexing, PythonMod, TruncToInt
 
+from enginesmith import InputError, prepare
 from enginesmith.export.checking import probe_inputs as probes
 from enginesmith.export.checking.guards import Guard, evaluate, violations
+from enginesmith.export.pytorch import private
 from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.formats.signature import InputSpec, Range, Signature, Step
 
@@ -68,3 +75,48 @@ def test_probes_keep_to_the_frames_values(n, m):
     assert np.isin(new_ids, ids).all()
     assert ((new_scores >= scores.min()) & (new_scores <= scores.max())).all()
     assert len(np.unique(new_scores)) >= 0.9 * new_scores.size
+
+
+BRANCHING = """
+import torch
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return x * 2 if x.shape[0] == 7777 else x + 1
+
+def get_fwd_args():
+    return (torch.randn(8),)
+"""
+
+
+def prepare_source(folder, source, **options):
+    (folder / "model.py").write_text(source)
+    outputs = (folder / name for name in ("m.onnx", "m.npz", "ref.npz"))
+    return prepare(folder / "model.py", *outputs, dynamic_dim="0:0=1..20000", **options)
+
+
+def test_a_dead_guard_hook_stops_prepare(tmp_path, monkeypatch):
+    monkeypatch.setattr(private._GuardList, "append", list.append)
+    with pytest.raises(InputError, match="cannot see the size guards") as refused:
+        prepare_source(tmp_path, BRANCHING)
+    assert refused.value.code == "unsupported_pytorch" and not (tmp_path / "m.onnx").exists()
+
+
+def test_a_branch_is_found_even_when_the_time_is_spent(tmp_path):
+    with pytest.raises(InputError, match="at size 7777"):
+        prepare_source(tmp_path, BRANCHING, probe_seconds=1e-9)
+
+
+def test_the_sizes_that_are_checked_do_not_depend_on_the_clock(tmp_path, monkeypatch):
+    plain = BRANCHING.replace("x * 2 if x.shape[0] == 7777 else ", "")
+    unhurried = prepare_source(tmp_path, plain).sizes_checked
+    monkeypatch.setattr(time, "perf_counter", itertools.count(step=1000.0).__next__)
+    assert prepare_source(tmp_path, plain).sizes_checked == unhurried > 100
+
+
+def test_private_apis_are_in_one_module():
+    private_use = re.compile(
+        r"torch\.(\w+\.)*_[a-z]|fx\.experimental|\.node\.(expr|shape_env)|import _[a-z]|\._(modules|version)"
+    )
+    files = Path(private.__file__).parents[2].rglob("*.py")
+    assert [file.name for file in files if private_use.search(file.read_text())] == ["private.py"]

@@ -16,7 +16,15 @@ import onnx_ir as ir
 import pytest
 
 from enginesmith import Client, Engine
-from tests.support.fleet import ENGINESMITH, Fleet, assert_right_bundle, compile_arguments, scripted_model, submit
+from tests.support.fleet import (
+    ENGINESMITH,
+    Fleet,
+    assert_right_bundle,
+    compile_arguments,
+    restore_ctrl_c,
+    scripted_model,
+    submit,
+)
 from tests.support.models import parse_model
 from tests.support.proxy import Proxy
 from tests.support.servers import accepts_connections, free_port, wait_until
@@ -67,7 +75,7 @@ def test_a_cache_hit_loads_no_heavy_library(fleet, tmp_path):
     done = fleet.run(*compile_arguments(model, tmp_path / "m.tgz"), PYTHONPROFILEIMPORTTIME=1)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and "httpx" in imported
-    assert not imported & {"numpy", "onnx", "onnx_ir", "rich", "sympy", "torch", "celery", "fastapi"}
+    assert not imported & {"numpy", "onnx", "onnx_ir", "sympy", "torch", "celery", "fastapi"}
 
 
 def test_identical_requests_at_once_make_one_build(fleet, tmp_path):
@@ -173,7 +181,7 @@ def test_targets_takes_an_address_as_people_type_it(cli, fleet):
 def test_ctrl_c_says_how_to_resume(cli, tmp_path):
     model, output = scripted_model(tmp_path, hold=True), tmp_path / "my bundle.tgz"
     command = [*ENGINESMITH, *compile_arguments(model, output)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=restore_ctrl_c) as process:
         next(line for line in process.stderr if line.startswith("job "))
         process.send_signal(signal.SIGINT)
         (resume,) = (line for line in process.stderr if line.startswith("to resume: enginesmith"))

@@ -183,7 +183,7 @@ def test_a_cut_upload_is_sent_again(fleet, tmp_path):
 def test_a_submission_whose_answer_is_lost_makes_one_job(fleet, tmp_path):
     model = scripted_model(tmp_path)
     with Proxy(fleet.url) as proxy, Client(proxy.url) as client:
-        proxy.drop_answer_to = b'"cached_only":false'
+        proxy.drop_answer_to = b'"cache":false,"onnx"'  # the request that follows the one with cached_only
         job = submit(client, model, name="lost answer", cache=False)
         assert_built_once(client, job, model)
         assert [each.id for each in client.jobs(search="lost answer")] == [job.id]

@@ -47,7 +47,7 @@ def test_a_newer_stamp_says_to_upgrade():
 
 @pytest.mark.parametrize("text", ["", "[]", '{"format_version": 1}'])
 def test_a_damaged_stamp_says_to_prepare_again(text):
-    with pytest.raises(InputError, match="prepare again"):
+    with pytest.raises(InputError, match="prepare the source model again"):
         read_stamp({STAMP_KEY: text})
 
 

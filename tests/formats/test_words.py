@@ -1,8 +1,9 @@
 import pytest
 
 from enginesmith_shared.errors import InputError
+from enginesmith_shared.precisions import parse_precision
 from enginesmith_shared.system.sizes import parse_bytes
-from enginesmith_shared.targets import parse_precision, parse_target
+from enginesmith_shared.targets import parse_target
 
 
 @pytest.mark.parametrize(

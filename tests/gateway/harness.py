@@ -11,6 +11,7 @@ import pytest
 
 from enginesmith_server.db.tables import builds, workers
 from enginesmith_server.serving import Server
+from enginesmith_shared.protocol.features import FIRST_RELEASE
 from enginesmith_shared.protocol.workers import PREFIX
 
 REPORT = {
@@ -118,11 +119,15 @@ class Service(httpx.Client):
 
 
 class Worker:
-    def __init__(self, service, name, targets=("cpu",), builder="builder 1.0", version="0.1.0", memory=1 << 30):
+    def __init__(
+        self, service, name, targets=("cpu",), builder="builder 1.0", version="0.1.0", memory=1 << 30, features=None
+    ):
         self.service, self.name = service, name
         capabilities = [
             {"target": each, "builder": builder, "device": "a device", "memory_bytes": memory} for each in targets
         ]
+        if features is not None:
+            capabilities = [each | {"features": sorted(FIRST_RELEASE | set(features))} for each in capabilities]
         self.announcement = {"name": name, "version": version, "targets": capabilities}
         self.announce()
 

@@ -27,6 +27,7 @@ ROUTES = {
     "GET /v1/targets": READERS,
     "GET /v1/workers": READERS,
     "POST /v1/jobs": SUBMITTERS,
+    "POST /v1/support": SUBMITTERS,
     "POST /v1/jobs/{id}/cancel": SUBMITTERS,
     "POST /v1/jobs/{id}/retry": SUBMITTERS,
     "HEAD /v1/blobs/{sha256}": SUBMITTERS | WORKERS,

@@ -1,12 +1,11 @@
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-import enginesmith_shared
-from enginesmith_server.jobs.cache import spec_key
 from enginesmith_shared.formats.signature import Range
-from enginesmith_shared.protocol.rest import BuildSpec
+from enginesmith_shared.protocol.specs import BuildSpec
 from tests.gateway.harness import damage, ok, on_both_databases, on_both_stores, refused
 from tests.support.models import point_inputs, prepare_points
 
@@ -49,19 +48,29 @@ def test_each_part_of_the_request_is_in_the_key(service, tmp_path):
         "keep_onnx": {"keep_onnx": True},
         "cache": {"cache": False},
     }
-    assert set(BuildSpec.model_fields) - set(changes) == {"onnx"}
     assert [part for part, change in changes.items() if is_hit(service, **change)] == []
     assert is_hit(service)
 
 
+def test_every_field_of_the_spec_is_in_the_key():
+    spec = BuildSpec(target="cpu", onnx="0" * 64)
+    others = {"keep_fp32": ("Relu",), "external_data": {"w": "1" * 64}}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # "other" is not every field's type
+        keys = {
+            spec.model_copy(update={name: others.get(name, "other")}).cache_key() for name in BuildSpec.model_fields
+        }
+    assert len(keys | {spec.cache_key()}) == len(BuildSpec.model_fields) + 1
+
+
 def test_the_key_covers_each_weight_file_and_our_version(monkeypatch):
     def key(**external_data):
-        return spec_key(BuildSpec(target="cpu", onnx="0" * 64, external_data=external_data))
+        return BuildSpec(target="cpu", onnx="0" * 64, external_data=external_data).cache_key()
 
     same = key(a="1" * 64, b="2" * 64)
     assert same == key(b="2" * 64, a="1" * 64)
     assert same != key(a="2" * 64, b="1" * 64)
-    monkeypatch.setattr(enginesmith_shared, "__version__", "99.0")
+    monkeypatch.setattr("enginesmith_shared.protocol.specs.__version__", "99.0")
     assert same != key(a="1" * 64, b="2" * 64)
 
 

@@ -13,8 +13,8 @@ from enginesmith_runtime.trt.stream import Stream
 from enginesmith_shared.formats.manifest import BuiltBy
 from enginesmith_shared.formats.onnx_files import save_onnx
 from enginesmith_shared.formats.stamp import Stamp, write_stamp
-from enginesmith_shared.protocol.rest import BuildOptions
-from enginesmith_worker.build_request import BuildRequest
+from enginesmith_shared.options import BuildOptions
+from enginesmith_worker.jobs.build.request import BuildRequest
 from tests.gpu.stand_in.driver import CudaDriver
 from tests.gpu.stand_in.machine import Machine
 from tests.gpu.stand_in.network import Network

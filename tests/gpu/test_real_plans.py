@@ -8,9 +8,9 @@ from enginesmith_runtime.trt.plan import Plan
 from enginesmith_shared.errors import ExecutionError
 from enginesmith_shared.formats.graph_signature import resolve_model
 from enginesmith_shared.formats.onnx_files import load_onnx
-from enginesmith_shared.protocol.rest import BuildOptions
-from enginesmith_worker.build_request import BuildRequest
+from enginesmith_shared.options import BuildOptions
 from enginesmith_worker.jobs.build.bundle import build_bundle
+from enginesmith_worker.jobs.build.request import BuildRequest
 from tests.gpu.models import doubling_from_empty, echoing, mixed_types, three_bands
 from tests.gpu.sites import RealSite
 from tests.gpu.stand_in.network import Network

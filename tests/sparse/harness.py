@@ -11,10 +11,11 @@ import torch
 from enginesmith import prepare
 from enginesmith_runtime.session import Session
 from enginesmith_shared.formats.onnx_files import load_onnx, save_onnx
-from enginesmith_shared.protocol.rest import BuildOptions
-from enginesmith_shared.sparse import lower
-from enginesmith_worker.build_request import BuildRequest
+from enginesmith_shared.options import BuildOptions
+from enginesmith_shared.rewrites.lowering import lower
+from enginesmith_shared.targets import Target
 from enginesmith_worker.jobs.build.bundle import build_bundle
+from enginesmith_worker.jobs.build.request import BuildRequest
 
 spconv = pytest.importorskip("spconv.pytorch")
 
@@ -70,7 +71,7 @@ class Forms:
         self.sessions = {}
         for backend in ("cpu", "tensorrt"):
             model = load_onnx(self.result.onnx).model
-            lower(model, backend)
+            lower(model, Target(backend))
             save_onnx(model, folder / f"{backend}.onnx")
             self.sessions[backend] = Session(self.result.signature, "cpu", folder / f"{backend}.onnx", threads=2)
 

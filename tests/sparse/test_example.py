@@ -10,7 +10,7 @@ import torch
 
 from enginesmith import Engine
 from enginesmith.export.sources.model_file import open_model_file
-from enginesmith_shared.analysis.support.check import find_unsupported
+from enginesmith_shared.analysis.support.check import check_support
 from enginesmith_shared.formats.bundle import unpack_bundle
 from enginesmith_shared.formats.onnx_files import load_onnx
 from enginesmith_shared.targets import parse_target
@@ -64,6 +64,6 @@ def test_it_builds_for_rtx_from_operators_that_tensorrt_10_3_has(prepared, tmp_p
     model = load_onnx(tmp_path / "bundle" / "built.onnx").model
     assert not model.functions
     assert {(node.domain, node.op_type) for node in model.graph} <= {("", name) for name in FLOATS_ONLY | ANY_TYPE}
-    assert not find_unsupported(model, parse_target("orin-trt10.3"), precision)
+    assert not check_support(model, parse_target("orin-trt10.3"), precision).findings
     weights = {node.inputs[1].dtype for node in model.graph if node.op_type in FLOATS_ONLY}
     assert weights == {ir.DataType.FLOAT16 if precision == "fp16" else ir.DataType.FLOAT}

@@ -13,9 +13,12 @@ from torch.nn import functional
 from enginesmith.export.spconv.capacity import reached_cells, worst_case
 from enginesmith_shared.errors import FormatVersionError, InputError
 from enginesmith_shared.graph.writer import INT32, INT64, Tensor, Writer
-from enginesmith_shared.sparse import DOMAIN, lookup, lower
+from enginesmith_shared.rewrites.lowering import lower
+from enginesmith_shared.sparse import lookup
+from enginesmith_shared.sparse.functions import add_functions
 from enginesmith_shared.sparse.geometry import Grid, Window
-from enginesmith_shared.sparse.operators import add_functions, attributes_for
+from enginesmith_shared.sparse.nodes import DOMAIN, attributes_for
+from enginesmith_shared.targets import Target
 
 FLOAT = ir.DataType.FLOAT
 FORMS = ("functions", "tensorrt", "cpu")
@@ -64,7 +67,7 @@ class Graph:
         for form in FORMS:
             copy = model.clone()
             if form != "functions":
-                lower(copy, form)
+                lower(copy, Target(form))
                 assert not copy.functions and {node.domain for node in copy.graph} == {""}
             yield run(copy, self.feeds)
 
@@ -232,11 +235,11 @@ def test_newer_operators_ask_for_an_upgrade():
     model = small_model()
     model.opset_imports[DOMAIN] += 1
     with pytest.raises(FormatVersionError, match="upgrade"):
-        lower(model, "cpu")
+        lower(model, Target("cpu"))
 
 
 def test_an_edited_node_is_refused_by_name():
     model = small_model()
     del model.graph[-1].attributes["shape"]
     with pytest.raises(InputError, match="the sparse node Dense1"):
-        lower(model, "rtx")
+        lower(model, Target("rtx"))

@@ -58,6 +58,11 @@ def scripted_model(folder, *, padding=0, **script):
     return Scripted(**vars(prepare_points(folder, seed=zlib.crc32(bytes(folder)), metadata=metadata)))
 
 
+def restore_ctrl_c():
+    """For `preexec_fn`. A suite that is started in the background ignores SIGINT, and its children would too."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 def is_alive(pid):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
@@ -84,7 +89,9 @@ class Process:
         self.log.parent.mkdir(parents=True, exist_ok=True)
         with self.log.open("wb") as output:
             command = [*ENGINESMITH, *map(str, self.arguments)]
-            self.process = subprocess.Popen(command, env=self.environment, stdout=output, stderr=output)
+            self.process = subprocess.Popen(
+                command, env=self.environment, stdout=output, stderr=output, preexec_fn=restore_ctrl_c
+            )
         return self.wait_until_ready() if wait else self
 
     def wait_until_ready(self):

@@ -41,7 +41,11 @@ def test_the_file_as_people_save_it(config, encoding, newline):
     config.write_text(CONFIG, encoding=encoding, newline=newline)
     matrix = read_config(config)
     assert matrix.output == config.with_name("build")
-    assert [(model.name, model.file, model.builds, model.options.max_regression) for model in matrix.models] == [
+
+    def builds(model):
+        return [(each.target, each.precision) for each in model.builds]
+
+    assert [(model.name, model.file, builds(model), model.options.max_regression) for model in matrix.models] == [
         ("détecteur", config.parent / "my models/net.py", [("cpu", "fp32"), ("sm_86", "fp32")], 5),
         ("net", config.parent / "my models/net.py", [("cpu", "fp16"), ("sm_86", "fp16")], 5),
     ]
@@ -102,3 +106,18 @@ def test_a_matrix_runs_to_one_table_past_its_failures(cli, tmp_path, monkeypatch
     builds = json.loads(again.stdout)["builds"]
     assert [(each["job"]["cached"], each["verify"]["passed"]) for each in builds] == [(True, True)] * 2
     assert all(Path(each["bundle"]).with_suffix(".html").exists() for each in builds)
+
+
+def test_a_refused_export_keeps_its_code_and_no_local_file_shadows_a_library(cli, tmp_path, monkeypatch):
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work" / "statistics.py").write_text("raise SystemExit('the wrong statistics')")
+    (tmp_path / "noisy.py").write_text(
+        "import torch\n"
+        "class Model(torch.nn.Module):\n"
+        "    def forward(self, x): return torch.rand_like(x)\n"
+        "def get_fwd_args(): return (torch.ones(3),)\n"
+    )
+    (tmp_path / "enginesmith.toml").write_text('targets = "cpu"\n[[models]]\nfile = "noisy.py"')
+    monkeypatch.chdir(tmp_path / "work")
+    done = cli("build", tmp_path / "enginesmith.toml", "--json")
+    assert (done.returncode, json.loads(done.stdout)["builds"][0]["error"]["code"]) == (2, "export_refused")

@@ -8,9 +8,9 @@ from markdown_it import MarkdownIt
 
 from enginesmith import InputError, verify
 from enginesmith_shared.formats.manifest import GRAPH_CHECK, PrecisionReport
-from enginesmith_shared.protocol.rest import BuildOptions
-from enginesmith_worker.build_request import BuildRequest
+from enginesmith_shared.options import BuildOptions
 from enginesmith_worker.jobs.build.bundle import build_bundle
+from enginesmith_worker.jobs.build.request import BuildRequest
 from tests.support.bundles import bundle_for
 from tests.support.models import point_inputs, prepare_points
 

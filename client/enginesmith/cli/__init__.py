@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import gc
 import importlib
 import sys
@@ -96,16 +95,13 @@ def _root(
 def main(argv: list[str] | None = None) -> None:
     """Run a command, turning our own errors into a message and an exit code."""
     from enginesmith import terminal
-    from enginesmith_shared.errors import EnginesmithError
+    from enginesmith_shared.errors import EnginesmithError, file_error
 
     if argv is None:  # the process is ours, and most of what it allocates is imports that never become garbage
         gc.set_threshold(100_000)
-        atexit.register(gc.freeze)
     try:
         app(args=argv, prog_name="enginesmith")
-    except EnginesmithError as error:
+    except (EnginesmithError, OSError) as raised:
+        error = raised if isinstance(raised, EnginesmithError) else file_error(raised)
         terminal.status(f"error: {error}")
         sys.exit(error.exit_code)
-    except OSError as error:
-        terminal.status(f"error: {error}\nhint: check the path, its permissions and the free space on its disk")
-        sys.exit(2)

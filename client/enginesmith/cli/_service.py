@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import shlex
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -39,8 +38,6 @@ def print_json(value: Record | Sequence[Record]) -> None:
 @contextmanager
 def connect(server: str | None, *, output: Path | None = None, print_failed: bool = False) -> Iterator[Client]:
     """A client that shows progress, and says how to get back to its job after a Ctrl-C or an outage."""
-    # httpx loads its own command line, with click and rich, if it can, which would slow a cached compile.
-    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     from enginesmith.service.client import Client
     from enginesmith.service.display import new_display
     from enginesmith_shared.errors import EnginesmithError, ServiceError

@@ -1,32 +1,33 @@
 """`enginesmith compile`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from enginesmith import terminal
 from enginesmith.cli._service import Server, connect, print_json, wait_command
 from enginesmith.service.digests import hashing_ahead
+from enginesmith.service.option_parameters import with_option_parameters
+from enginesmith_shared.options import OPTIONS, BuildOptions, flag_of, is_repeatable
 
 
+def _flag(name: str) -> Any:
+    """An option's annotation for Typer. Any value but a bool stays text, for `parse_options` to read."""
+    option, default = OPTIONS[name], BuildOptions.model_fields[name].default
+    kind = bool if isinstance(default, bool) else list[str] if is_repeatable(name) else str
+    only_on = [flag_of(name)] if default is False else []
+    return Annotated[kind, typer.Option(*only_on, help=option.help, metavar=option.metavar, show_default=bool(default))]
+
+
+@with_option_parameters(_flag)
 def command(
-    arch_spec: Annotated[
-        str, typer.Option(metavar="TARGET", help="cpu, rtx, rtx-sm_89, sm_87, orin, h100, sm_87-trt10.3, ...")
-    ],
     onnx: Annotated[Path, typer.Option(metavar="FILE", help="The model, as prepare wrote it or from any exporter.")],
     npz: Annotated[Path | None, typer.Option(metavar="FILE", help="Sample inputs to tune for and run.")] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE.tgz", help="Where to save the bundle.")
     ] = None,
-    precision: Annotated[str, typer.Option(metavar="P", help="fp32, fp16, bf16 or int8.")] = "fp32",
-    keep_fp32: Annotated[
-        list[str] | None,
-        typer.Option(metavar="PATTERN", help="Keep the nodes that match this in fp32. Repeatable."),
-    ] = None,
-    benchmark: Annotated[bool, typer.Option(help="Time the engine on every sample.")] = True,
-    profile_layers: Annotated[bool, typer.Option(help="Time each layer.")] = True,
-    keep_onnx: Annotated[bool, typer.Option("--keep-onnx", help="Add the graph that the builder was given.")] = False,
+    *,
     cache: Annotated[bool, typer.Option(help="Take the result of an identical earlier build.")] = True,
     wait: Annotated[bool, typer.Option(help="Wait and download; without it, print the job's id and return.")] = True,
     name: Annotated[str | None, typer.Option(help="The job's name.  [default: the ONNX file's]")] = None,
@@ -39,6 +40,7 @@ def command(
     ] = False,
     server: Server = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the job as JSON.")] = False,
+    **options: Any,
 ) -> None:
     """Build an engine and download its bundle.
 
@@ -53,19 +55,14 @@ def command(
         job = client.compile(
             onnx,
             npz,
-            arch_spec=arch_spec,
             output=output,
-            precision=precision,
-            keep_fp32=keep_fp32 or (),
-            benchmark=benchmark,
-            profile_layers=profile_layers,
-            keep_onnx=keep_onnx,
             cache=cache,
             wait=wait,
             name=name,
             priority=priority,
             wait_for_worker=wait_for_worker,
             ignore_memory=ignore_memory,
+            **options,
         )
     from enginesmith.service.descriptions import bundle_line, show_notices
 

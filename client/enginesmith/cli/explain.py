@@ -13,6 +13,9 @@ from enginesmith import terminal
 def command(
     onnx: Annotated[Path, typer.Option(help="The ONNX file that prepare wrote.")],
     npz: Annotated[Path, typer.Option(help="The sample inputs that prepare wrote.")],
+    arch_spec: Annotated[
+        str | None, typer.Option(metavar="TARGET", help="The target whose graph to check.  [default: rtx]")
+    ] = None,
     precision: Annotated[str, typer.Option(help="fp16, bf16 or int8.")] = "fp16",
     keep_fp32: Annotated[
         list[str] | None, typer.Option(metavar="PATTERN", help="Nodes that you keep in fp32 already; repeatable.")
@@ -21,15 +24,18 @@ def command(
 ) -> None:
     """Find the first node at which low precision departs from fp32, and the --keep-fp32 that mends it.
 
-    It runs on this machine's CPU, with real rounding. The exit code is 0 whether or not a departure is found.
+    It lowers the model as a build for the target does, and runs that graph on this machine's CPU with real rounding.
+    The exit code is 0 whether or not a departure is found.
 
     \b
     Example:
-      enginesmith explain --onnx m.onnx --npz m.npz --precision fp16
+      enginesmith explain --onnx m.onnx --npz m.npz --arch-spec orin --precision fp16
     """
     from enginesmith.local.explain import explain, render
 
-    found = explain(onnx, npz, precision=precision, keep_fp32=keep_fp32 or (), on_stage=terminal.status)
+    found = explain(
+        onnx, npz, arch_spec=arch_spec, precision=precision, keep_fp32=keep_fp32 or (), on_stage=terminal.status
+    )
     for notice in found.notices:
         terminal.notice(notice)
     terminal.result(found.model_dump_json(indent=2) if as_json else render(found))

@@ -1,7 +1,5 @@
 """`enginesmith prepare`."""
 
-import atexit
-import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -36,7 +34,9 @@ def command(
     probe_bytes: Annotated[
         str, Option(metavar="SIZE", help="Skip a probe whose inputs or largest tensor would be larger.")
     ] = "1GiB",
-    probe_seconds: Annotated[float, Option(help="The time that the model may spend on all probes together.")] = 300,
+    probe_seconds: Annotated[
+        float, Option(help="The processor time that the model may spend on all probes together.")
+    ] = 300,
 ) -> None:
     """Export a model to ONNX and check it across its input ranges.
 
@@ -65,4 +65,3 @@ def command(
     for text in (*result.notices, *result.skipped):
         terminal.notice(text)
     terminal.result(summary(result))
-    atexit.register(gc.freeze)  # or Python spends a second searching PyTorch's objects for garbage on its way out

@@ -8,12 +8,12 @@ import platform
 from enginesmith.doctor.findings import Finding
 from enginesmith_runtime.devices import Gpu, list_gpus, platform_name
 from enginesmith_runtime.trt.cuda import Driver, NoDriverError, NoGpuError
-from enginesmith_runtime.trt.library import MODULES, PRODUCTS, load_tensorrt
+from enginesmith_runtime.trt.library import load_tensorrt
 from enginesmith_shared import __version__
+from enginesmith_shared.backends import BACKENDS, Backend
 from enginesmith_shared.errors import EnginesmithError, MissingExtraError
 from enginesmith_shared.system.extras import require
 from enginesmith_shared.system.sizes import format_bytes
-from enginesmith_shared.targets import Backend
 
 
 def release() -> list[Finding]:
@@ -45,13 +45,14 @@ def library(backend: Backend) -> list[Finding]:
 
     A library that is installed but cannot be imported is a fault; one that is not installed is not.
     """
-    name, module = ("ONNX Runtime", "onnxruntime") if backend == "cpu" else (PRODUCTS[backend], MODULES[backend])
+    info = BACKENDS[backend]
+    name, module = info.product, info.module
     try:
-        version = (require(module, backend) if backend == "cpu" else load_tensorrt(backend)).__version__
+        version = (load_tensorrt(backend) if info.is_tensorrt else require(module, info.extra)).__version__
     except EnginesmithError as error:
         if importlib.util.find_spec(module):
             return [Finding.of_error(name, error)]
-        return [Finding(name=name, state="absent", detail=f"not installed; enginesmith[{backend}] has it")]
+        return [Finding(name=name, state="absent", detail=f"not installed; enginesmith[{info.extra}] has it")]
     return [Finding(name=name, state="ok", detail=version)]
 
 

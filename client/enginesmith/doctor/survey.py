@@ -9,6 +9,7 @@ from functools import partial
 
 from enginesmith.doctor import machine, services
 from enginesmith.doctor.findings import Finding
+from enginesmith_shared.backends import BACKENDS
 from enginesmith_shared.errors import EnginesmithError, MissingExtraError
 
 Probe = Callable[[], list[Finding]]
@@ -20,9 +21,7 @@ def survey_machine() -> tuple[Finding, ...]:
         {
             "Enginesmith": machine.release,
             "Driver": machine.driver_and_gpus,
-            "TensorRT": partial(machine.library, "tensorrt"),
-            "TensorRT for RTX": partial(machine.library, "rtx"),
-            "ONNX Runtime": partial(machine.library, "cpu"),
+            **{info.product: partial(machine.library, name) for name, info in BACKENDS.items()},
         }
     )
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -75,7 +74,7 @@ def prepare(
     _refuse_overwriting(path, npz, outputs)
     options = ExtensionOptions(nnz_headroom, worst_case_capacity)
     on_progress(f"loading {path}")
-    with whole_files(*outputs) as staged, _rare_collections(), _open_source(path, npz, options) as source:
+    with whole_files(*outputs) as staged, _open_source(path, npz, options) as source:
         signature = source.signature(dims)
         signature = with_bands(AxisNames(signature, source.positions), _listed(bands))
         on_progress("exporting, and checking the range" if signature.profiles[0] else "exporting and checking")
@@ -158,17 +157,6 @@ def _open_source(path: Path, npz: StrPath | None, options: ExtensionOptions) -> 
 
     with open_model_file(path) as file:
         yield TorchSource(file, options)
-
-
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """Importing and tracing make millions of objects that stay, and Python would search them for garbage all along."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(200_000, 20, 100)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 def _step_notices(names: AxisNames) -> Iterator[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -12,26 +12,10 @@ from onnx_ir.passes import common as passes
 
 from enginesmith.export import source_lines
 from enginesmith_shared.formats.signature import Signature
-from enginesmith_shared.graph.float64 import narrow_attributes, narrow_value
-from enginesmith_shared.scatters import drop_default_reductions
+from enginesmith_shared.graph.walk import MODULE_KEY, model_nodes, model_values
 
-MODULE_KEY = "enginesmith.module"
 _EXPORTER_KEYS = ("pkg.", "namespace")
 _WRAPPER = re.compile(r"^model(\.|$)")
-
-
-def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    yield from model.graph.all_nodes()
-    for function in model.functions.values():
-        yield from function.all_nodes()
-
-
-def all_values(model: ir.Model) -> Iterator[ir.Value]:
-    for graph in model.graphs():
-        yield from graph.inputs
-        yield from graph.initializers.values()
-    for node in all_nodes(model):
-        yield from node.outputs
 
 
 def node_stack(node: ir.Node) -> tuple[source_lines.Line, ...]:
@@ -49,7 +33,7 @@ def name_interface(model: ir.Model, signature: Signature, outputs: Sequence[str]
             graph.outputs[index] = copy.outputs[0]
     names = [*(spec.name for spec in signature.inputs), *outputs]
     interface = dict(zip([*graph.inputs, *graph.outputs], names, strict=True))
-    values = list(all_values(model))
+    values = list(model_values(model))
     taken = {value.name for value in values} | set(names)
     for value in values:
         if value.name in names and value not in interface:
@@ -78,7 +62,7 @@ def tidy(model: ir.Model) -> dict[str, tuple[source_lines.Line, ...]]:
     """
     stacks = {}
     counts: dict[str, int] = {}
-    for node in all_nodes(model):
+    for node in model_nodes(model):
         scopes = node.metadata_props.get("pkg.torch.onnx.name_scopes")
         if scopes:
             modules = [scope for scope in ast.literal_eval(scopes)[:-1] if _WRAPPER.match(scope)]
@@ -89,23 +73,14 @@ def tidy(model: ir.Model) -> dict[str, tuple[source_lines.Line, ...]]:
             if module:
                 node.metadata_props[MODULE_KEY] = module
         stacks[str(node.name)] = node_stack(node)
-    holders: list[Any] = [model, *model.graphs(), *model.functions.values(), *all_nodes(model), *all_values(model)]
+    holders: list[Any] = [model, *model.graphs(), *model.functions.values(), *model_nodes(model), *model_values(model)]
     for holder in holders:
         for key in [key for key in holder.metadata_props if key.startswith(_EXPORTER_KEYS)]:
             del holder.metadata_props[key]
-    for node in all_nodes(model):
+    for node in model_nodes(model):
         node.doc_string = None  # older exporters put the stack trace here
-    drop_default_reductions(all_nodes(model))
     passes.NameFixPass()(model)
     return stacks
-
-
-def narrow_float64(model: ir.Model) -> bool:
-    """Turn every float64 into float32. Tells whether any weight was float64."""
-    for node in all_nodes(model):
-        narrow_attributes(node)
-    constants = [value.const_value for value in all_values(model) if narrow_value(value)]
-    return any(tensor is not None and tensor.size > 1 for tensor in constants)
 
 
 def narrowed_signature(signature: Signature) -> Signature:

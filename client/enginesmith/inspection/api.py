@@ -5,9 +5,10 @@ from __future__ import annotations
 from enginesmith.inspection.report import Inspection
 from enginesmith_shared.errors import InputError
 from enginesmith_shared.formats.bundle import is_bundle
+from enginesmith_shared.precisions import parse_precision
 from enginesmith_shared.system.files import StrPath, existing_file
 from enginesmith_shared.system.sizes import parse_bytes
-from enginesmith_shared.targets import parse_precision, parse_target
+from enginesmith_shared.targets import parse_target
 
 
 def inspect(

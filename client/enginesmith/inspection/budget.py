@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Mapping
 
 from enginesmith.inspection.report import MemoryBudget
-from enginesmith_shared.analysis.records import MemoryPlan
+from enginesmith_shared.formats.analysis import MemoryPlan
 from enginesmith_shared.formats.signature import Signature, Step
 
 Sizes = dict[str, int]

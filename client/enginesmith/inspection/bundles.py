@@ -8,12 +8,13 @@ from pathlib import Path
 from enginesmith.inspection.budget import interpolated_budget
 from enginesmith.inspection.declared import in_python
 from enginesmith.inspection.report import Inspection, Output, inputs_of, profiles_of
-from enginesmith_shared.analysis.records import RANGE_POINTS, Finding
 from enginesmith_shared.errors import InputError
+from enginesmith_shared.formats.analysis import RANGE_POINTS, Finding
 from enginesmith_shared.formats.bundle import unpack_bundle
 from enginesmith_shared.formats.manifest import Manifest
 from enginesmith_shared.formats.signature import OutputSpec
-from enginesmith_shared.targets import Precision, Target
+from enginesmith_shared.precisions import Precision
+from enginesmith_shared.targets import Target
 
 _USE_THE_MODEL = "inspect the ONNX file that it was built from"
 
@@ -33,6 +34,8 @@ def inspect_bundle(path: Path, target: Target | None, precision: Precision | Non
         profiles=profiles_of(manifest),
         memory={point: getattr(plan, point) for point in RANGE_POINTS} if plan else None,
         unsized=plan.unsized if plan else (),
+        rewrites=manifest.rewrites,
+        options=manifest.options,
         builder_memory=manifest.builder_memory,
         budget=interpolated_budget(manifest, plan, budget) if plan and budget is not None else None,
         unsupported=None if target is None else _other_target(manifest, target),

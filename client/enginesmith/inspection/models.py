@@ -12,17 +12,18 @@ from enginesmith.inspection.expressions import spell
 from enginesmith.inspection.parser import ask_parser
 from enginesmith.inspection.report import Axis, Input, Inspection, Output, inputs_of, profiles_of
 from enginesmith_shared.analysis.memory.plan import Planner
-from enginesmith_shared.analysis.records import RANGE_POINTS
 from enginesmith_shared.analysis.shapes.dims import Expr, substitute, symbols_in, to_expr
 from enginesmith_shared.analysis.shapes.inference import Inference, declared_inputs
-from enginesmith_shared.analysis.support.check import find_unsupported
+from enginesmith_shared.analysis.support.check import check_support
 from enginesmith_shared.errors import InputError
+from enginesmith_shared.formats.analysis import RANGE_POINTS
 from enginesmith_shared.formats.graph_signature import declared_shape, graph_inputs, resolve_model
 from enginesmith_shared.formats.onnx_files import OnnxFile, load_onnx
 from enginesmith_shared.formats.signature import OutputSpec, Range, Signature
 from enginesmith_shared.formats.stamp import STAMP_KEY
+from enginesmith_shared.precisions import Precision
 from enginesmith_shared.system.files import StrPath
-from enginesmith_shared.targets import Precision, Target
+from enginesmith_shared.targets import Target
 
 _GIVE_A_RANGE = "give it one with enginesmith prepare --dynamic-dim, or fix its size with --npz"
 _Shape = tuple[Expr | None, ...] | None
@@ -35,15 +36,18 @@ def inspect_model(
 ) -> Inspection:
     file = load_onnx(path, weights=False)
     planner = Planner(file.model, precision, target.backend if target else None)
+    signature = None
     if npz is not None or STAMP_KEY in file.model.metadata_props:
         resolved = resolve_model(file, npz)
-        fields = _with_ranges(planner, resolved.signature, budget)
+        signature = resolved.signature
+        fields = _with_ranges(planner, signature, budget)
         notices = resolved.notices
     else:
         fields, notices = _as_declared(file, planner, budget)
     if target:
-        verdict = ask_parser(file.model, target, precision, find_unsupported(file.model, target, precision))
-        fields |= {"unsupported": verdict.findings, "checked_by": verdict.checked_by}
+        support = check_support(file.model, target, precision, signature)
+        verdict = ask_parser(support)
+        fields |= {"unsupported": verdict.findings, "checked_by": verdict.checked_by, "rewrites": support.rewrites}
         notices += verdict.notices
     return Inspection.model_validate(
         {"target": target and str(target), "precision": precision, "notices": notices, **fields}

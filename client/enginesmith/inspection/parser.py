@@ -9,7 +9,6 @@ from __future__ import annotations
 import importlib.util
 import json
 import subprocess
-import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,19 +16,17 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import NameFixPass, RemoveInitializersFromInputsPass, RemoveUnusedNodesPass
 
-from enginesmith_shared import sparse
-from enginesmith_shared.analysis.records import Finding
 from enginesmith_shared.analysis.shapes.folding import SMALL_ELEMENTS
-from enginesmith_shared.graph.walk import all_nodes, flat_copy, node_ref, opset_of
-from enginesmith_shared.targets import Precision, Target
+from enginesmith_shared.analysis.support.check import Support
+from enginesmith_shared.formats.analysis import Finding
+from enginesmith_shared.graph.walk import all_nodes, node_ref
+from enginesmith_shared.system.processes import python_command
+from enginesmith_shared.targets import Target
 
-_PACKAGES = {"cpu": "onnxruntime", "tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 _ZEROS = "zeros.bin"
 _ALIGNMENT = 4096
 _PATIENCE_SECONDS = 120
-_OLDEST_UNCONVERTED_OPSET = 7
 
 
 @dataclass(frozen=True)
@@ -39,20 +36,22 @@ class Verdict:
     notices: list[str] = field(default_factory=list)
 
 
-def ask_parser(model: ir.Model, target: Target, precision: Precision, known: list[Finding]) -> Verdict:
-    """Add the parser's findings to those `known` from the tables, which have the better remedies."""
+def ask_parser(support: Support) -> Verdict:
+    """Add the parser's findings to those from the tables, which have the better remedies."""
+    target, handed, known = support.target, support.model, support.findings
 
     def tables_alone(why: str) -> Verdict:
         return Verdict(known, notices=[f"{why}, so only the tables were checked; a build may find more"])
 
-    package = _PACKAGES[target.backend]
+    package = target.info.module
+    if not target.info.is_tensorrt and package != "onnxruntime":
+        return tables_alone(f"{package} has no parser to ask")
     if importlib.util.find_spec(package) is None:
         return tables_alone(f"{package} is not installed here")
-    if opset_of(model) < _OLDEST_UNCONVERTED_OPSET:
-        return tables_alone(f"a build converts opset {opset_of(model)} before it parses")
+    if any(finding.kind == "target" for finding in known):  # so the model was not lowered
+        return Verdict(known)
     with tempfile.TemporaryDirectory(prefix="enginesmith-inspect-") as name:
         folder = Path(name)
-        handed = _as_a_build_would(model, target, precision)
         _replace_weights(handed, folder)
         ir.save(handed, folder / "model.onnx")
         answer = _run_child(target, folder)
@@ -63,24 +62,13 @@ def ask_parser(model: ir.Model, target: Target, precision: Precision, known: lis
     return Verdict(known + _new_findings(handed, answer["errors"], known), answer["parser"])
 
 
-def _as_a_build_would(model: ir.Model, target: Target, precision: Precision) -> ir.Model:
-    copy = flat_copy(model, keep=lambda domain, name: domain == sparse.DOMAIN)
-    sparse.lower(copy, target.backend, precision)
-    for step in (RemoveInitializersFromInputsPass(), RemoveUnusedNodesPass(), NameFixPass()):
-        step(copy)
-    for node in all_nodes(copy.graph):
-        if node.op_type.startswith("Scatter") and node.attributes.get_string("reduction") == "none":
-            del node.attributes["reduction"]
-    return copy
-
-
 def _replace_weights(model: ir.Model, folder: Path) -> None:
     """Point the weights at a sparse file of zeros, which takes no disk."""
     end = 0
 
     def stand_in(tensor: ir.TensorProtocol, value: ir.Value) -> ir.TensorProtocol:
         nonlocal end
-        if not isinstance(tensor, ir.ExternalTensor):
+        if not isinstance(tensor, ir.ExternalTensor | ir.LazyTensor):
             return tensor
         if tensor.size <= SMALL_ELEMENTS:
             return ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=tensor.name)
@@ -95,7 +83,7 @@ def _replace_weights(model: ir.Model, folder: Path) -> None:
                 value.const_value = stand_in(value.const_value, value)
     for node in all_nodes(model.graph):
         for name, attribute in list(node.attributes.items()):
-            if isinstance(attribute.value, ir.ExternalTensor):
+            if isinstance(attribute.value, ir.ExternalTensor | ir.LazyTensor):
                 node.attributes[name] = ir.AttrTensor(name, stand_in(attribute.value, node.outputs[0]))
     with (folder / _ZEROS).open("wb") as zeros:
         zeros.truncate(end)
@@ -103,11 +91,9 @@ def _replace_weights(model: ir.Model, folder: Path) -> None:
 
 def _run_child(target: Target, folder: Path) -> dict[str, Any]:
     answer = folder / "answer.json"
-    module = f"{__package__}.parser_process"
-    command = [sys.executable, "-m", module, str(target), str(folder / "model.onnx"), str(answer)]
+    command = python_command(f"{__package__}.parser_process", str(target), str(folder / "model.onnx"), str(answer))
     try:
-        # Run from the empty folder, so that no file beside the user's model is taken for a module.
-        child = subprocess.run(command, cwd=folder, capture_output=True, timeout=_PATIENCE_SECONDS, check=False)
+        child = subprocess.run(command, capture_output=True, timeout=_PATIENCE_SECONDS, check=False)
     except subprocess.TimeoutExpired:
         return {"unavailable": f"it gave no answer in {_PATIENCE_SECONDS} s"}
     if not answer.exists():

@@ -1,4 +1,4 @@
-"""The child that runs a real parser: `python -m ... TARGET MODEL.onnx ANSWER.json`."""
+"""The child that runs a real parser: its arguments are TARGET MODEL.onnx ANSWER.json."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from enginesmith_runtime.trt.library import PRODUCTS, TensorRTLogger, load_tensorrt, register_bundled_plugins
+from enginesmith_runtime.trt.library import TensorRTLogger, load_tensorrt, register_bundled_plugins
+from enginesmith_shared.backends import BACKENDS
 from enginesmith_shared.system.extras import require
 from enginesmith_shared.targets import Target, parse_target
 
@@ -18,7 +19,7 @@ _NOISE = re.compile(r"^Invalid Node - \S+ |^Assertion failed: | In \w+ at /\S+:\
 
 def _ask_tensorrt(target: Target, model: str) -> dict[str, Any]:
     trt = load_tensorrt(target.backend)
-    name = f"{PRODUCTS[target.backend]} {trt.__version__}"
+    name = f"{BACKENDS[target.backend].product} {trt.__version__}"
     if target.tensorrt and not f"{trt.__version__}.".startswith(f"{target.tensorrt}."):
         return {"unavailable": f"this is {name}"}
     logger = TensorRTLogger(trt)
@@ -58,14 +59,11 @@ def _error(node: str, message: str) -> dict[str, str]:
     return {"node": node, "message": _NOISE.sub("", " ".join(text.split()))}
 
 
-def main(arch_spec: str, model: str, answer: str) -> None:
+def main() -> None:
+    arch_spec, model, answer = sys.argv[1:]
     target = parse_target(arch_spec)
     try:
-        found = _ask_onnxruntime(model) if target.backend == "cpu" else _ask_tensorrt(target, model)
+        found = _ask_tensorrt(target, model) if target.info.is_tensorrt else _ask_onnxruntime(model)
     except Exception as error:  # such as TensorRT with no driver; the parent says so, and goes on with its tables
         found = {"unavailable": str(error).partition("\n")[0]}
     Path(answer).write_text(json.dumps(found), encoding="utf-8")
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
+from typing import Any
 
-from enginesmith_shared.analysis.records import Finding, MemoryUse, RangePoint, UnsizedTensor
+from pydantic import Field
+
+from enginesmith_shared.formats.analysis import Finding, MemoryUse, RangePoint, UnsizedTensor
 from enginesmith_shared.formats.manifest import MemoryFigures
 from enginesmith_shared.formats.records import Record
 from enginesmith_shared.formats.signature import Range, Signature, Step
-from enginesmith_shared.targets import Precision
+from enginesmith_shared.precisions import Precision
 
 
 class Axis(Record):
@@ -70,6 +73,10 @@ class Inspection(Record):
     checked_by: str | None = None
     """The real parser that was asked, beside the tables."""
     notices: tuple[str, ...] = ()
+    rewrites: tuple[str, ...] = ()
+    """Those that a build for the target applies, or that the bundle's build applied."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """A bundle's build options."""
 
     def to_json(self) -> str:
         return json.dumps(self.model_dump(mode="json"), indent=2)

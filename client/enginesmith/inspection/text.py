@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 
 from enginesmith.inspection.report import Axis, Inspection, MemoryBudget
 from enginesmith.terminal import one_line, table
-from enginesmith_shared.analysis.records import Finding, MemoryUse, RangePoint
+from enginesmith_shared.formats.analysis import Finding, MemoryUse, RangePoint
 from enginesmith_shared.formats.signature import describe_sizes
+from enginesmith_shared.options import OPTIONS, BuildOptions
 from enginesmith_shared.system.sizes import format_bytes
 
 _MOST_LISTED = 5
@@ -16,7 +17,7 @@ _MOST_LISTED = 5
 def render(report: Inspection) -> str:
     sections = [_inputs(report), _profiles(report), _outputs(report), _memory(report), _unsized(report)]
     sections += [_budget(report.budget, bool(report.unsized))] if report.budget else []
-    sections.append(_support(report))
+    sections += [_build(report), _support(report)]
     return "\n\n".join(text for section in sections if (text := "\n".join(section)))
 
 
@@ -103,6 +104,19 @@ def _budget(budget: MemoryBudget, is_lower_bound: bool) -> Iterator[str]:
         yield "That is interpolated from the table. Inspect the ONNX file for a planned figure."
     if is_lower_bound:
         yield "The tensors that were not counted need room as well."
+
+
+def _build(report: Inspection) -> Iterator[str]:
+    known = BuildOptions.model_fields
+    chosen = {
+        name: value
+        for name, value in report.options.items()
+        if name not in known or (OPTIONS[name].changes_engine and value not in (known[name].default, []))
+    }
+    if chosen:
+        yield one_line(f"Built with {describe_sizes(chosen)}.")
+    if report.rewrites:
+        yield one_line(f"Rewrites: {', '.join(report.rewrites)}.")
 
 
 def _support(report: Inspection) -> Iterator[str]:

@@ -9,29 +9,35 @@ from pathlib import Path
 from enginesmith import terminal
 from enginesmith_shared.errors import InputError
 from enginesmith_shared.formats.signature import describe_shapes
+from enginesmith_shared.options import parse_options
+from enginesmith_shared.precisions import PRECISIONS
 from enginesmith_shared.system.files import StrPath
-from enginesmith_shared.targets import parse_precision
 from enginesmith_worker.precision import explain as worker
 
 _KEPT_SHOWN = 10
+_DEFAULT_TARGET = "rtx"  # a GPU's rounding is what is being explained
 
 
 def explain(
     onnx: StrPath,
     npz: StrPath,
     *,
+    arch_spec: str | None = None,
     precision: str = "fp16",
     keep_fp32: Sequence[str] = (),
     on_stage: Callable[[str], None] = lambda text: None,
 ) -> worker.Explanation:
-    parsed = parse_precision(precision)
-    if parsed == "fp32":
-        raise InputError("explain compares a low precision with fp32", "pass --precision fp16, bf16 or int8")
-    return worker.explain(Path(onnx), Path(npz), parsed, keep_fp32, on_stage)
+    options = parse_options({"arch_spec": arch_spec or _DEFAULT_TARGET, "precision": precision, "keep_fp32": keep_fp32})
+    if arch_spec is None and not PRECISIONS[options.precision].is_low:
+        raise InputError(
+            "explain compares a low precision with fp32",
+            "pass --precision fp16, bf16 or int8, or --arch-spec to check that target's rewrites alone",
+        )
+    return worker.explain(Path(onnx), Path(npz), options, on_stage)
 
 
 def render(found: worker.Explanation) -> str:
-    """The last line of a failure holds the flags alone, ready to paste."""
+    """The findings in words. Where flags fix a failure, the last line holds the flags alone, ready to paste."""
     precision, lines = found.precision, _kept_lines(found)
     if not found.failure or not found.departure:
         samples = "the one sample" if found.samples == 1 else f"all {found.samples} samples"
@@ -47,9 +53,17 @@ def render(found: worker.Explanation) -> str:
         f"{precision} fails on the {failure.sample} sample ({describe_shapes(failure.input_shapes)}): "
         f"output {failure.name}: {failure.problem}",
         f"It first departs from fp32 at node {departure.node} ({departure.op_type}){module}: {error}",
-        f"With these flags to compile, every sample passes, and {remaining} in {precision}:",
-        "  " + shlex.join(word for pattern in found.keep_fp32 for word in ("--keep-fp32", pattern)),
     ]
+    if found.fixable:
+        findings += [
+            f"With these flags to compile, every sample passes, and {remaining} in {precision}:",
+            "  " + shlex.join(word for pattern in found.keep_fp32 for word in ("--keep-fp32", pattern)),
+        ]
+    else:
+        findings.append(
+            f"No --keep-fp32 helps: the graph for {found.target} fails in fp32 too, after the rewrites "
+            f"{', '.join(found.rewrites)}. Change the model at that node, or compile for cpu."
+        )
     return "\n".join([*lines, *map(terminal.one_line, findings)])
 
 

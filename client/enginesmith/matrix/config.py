@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, create_model
 
 from enginesmith.export.ranges.grammar import parse_dynamic_dim
 from enginesmith_shared.errors import InputError, did_you_mean
+from enginesmith_shared.options import OPTIONS, BuildOptions, parse_options
+from enginesmith_shared.precisions import PRECISIONS
 from enginesmith_shared.system.files import StrPath, existing_file
-from enginesmith_shared.targets import Precision, parse_precision, parse_target
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -28,16 +29,17 @@ Percent = Annotated[
 ]
 
 
-class Options(BaseModel):
+_BUILD_KEYS = [name for name in OPTIONS if name not in ("target", "precision")]  # those two are lists here
+_BuildKeys: Any = create_model("_BuildKeys", **dict.fromkeys(_BUILD_KEYS, (Any, None)))  # type: ignore[call-overload]
+
+
+class Options(_BuildKeys):  # type: ignore[misc]
     """Keys that stand at the top, for every model, or in a model's own table."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
     targets: Words = Field(default=[], min_length=1)
     precisions: Words = Field(default=["fp32"], min_length=1)
-    benchmark: bool = True
-    profile_layers: bool = True
-    keep_onnx: bool = False
     priority: int = Field(default=5, ge=0, le=9)
     wait_for_worker: bool = False
     allow_unmeasured: bool = False
@@ -48,7 +50,7 @@ class Options(BaseModel):
     max_latency_ms: float | None = Field(default=None, ge=0)
     baseline: str | None = None
     max_regression: Percent = Field(default=10, ge=0)
-    gate_at: Words = []
+    gate_at: Words = Field(default=[])
 
 
 T = TypeVar("T", bound=Options)
@@ -58,11 +60,10 @@ class ModelEntry(Options):
     file: str
     name: str | None = None
     npz: str | None = None
-    dynamic_dims: Words = []
-    bands: Words = []
+    dynamic_dims: Words = Field(default=[])
+    bands: Words = Field(default=[])
     nnz_headroom: float | None = None
     worst_case_capacity: bool = False
-    keep_fp32: Words = []
 
 
 class _File(Options):
@@ -80,7 +81,7 @@ class Model:
     npz: Path | None
     baseline: Path | None
     """The output folder of an earlier run."""
-    builds: list[tuple[str, Precision]]
+    builds: list[BuildOptions]
     options: ModelEntry
 
 
@@ -129,7 +130,8 @@ def _validate(kind: type[T], table: Mapping[str, Any]) -> T:
             raise InputError(f"the key {name!r} is given twice", "keep one")
         values[name] = value
     try:
-        return kind.model_validate(values)
+        validated: T = kind.model_validate(values)
+        return validated
     except ValidationError as error:
         first = error.errors()[0]
         key = str(first["loc"][0])
@@ -157,7 +159,7 @@ def _model(number: int, shared: dict[str, Any], table: dict[str, Any], folder: P
             raise InputError("it has no targets", 'add targets = ["cpu"] to it, or to the top of the file')
         for flag in entry.dynamic_dims:
             parse_dynamic_dim(flag)
-        builds = [(str(parse_target(t)), parse_precision(p)) for t in entry.targets for p in entry.precisions]
+        builds = [_build(entry, target, precision) for target in entry.targets for precision in entry.precisions]
         file = existing_file(_locate(folder, entry.file), "model")
         npz = existing_file(_locate(folder, entry.npz), "npz") if entry.npz else None
     except InputError as error:
@@ -166,6 +168,12 @@ def _model(number: int, shared: dict[str, Any], table: dict[str, Any], folder: P
     slug = re.sub(r"[^\w.-]+", "-", name).strip(".-")[:60] or f"model-{number}"
     baseline = _locate(folder, entry.baseline) if entry.baseline else None
     return Model(name, slug, file, npz, baseline, list(dict.fromkeys(builds)), entry)
+
+
+def _build(entry: ModelEntry, target: str, precision: str) -> BuildOptions:
+    given = entry.model_dump(include=set(_BUILD_KEYS), exclude_none=True)
+    build = parse_options({**given, "arch_spec": target, "precision": precision}, strict=True)
+    return build if PRECISIONS[build.precision].is_low else build.model_copy(update={"keep_fp32": ()})
 
 
 def _locate(folder: Path, path: str) -> Path:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import subprocess
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from enginesmith import terminal
 from enginesmith.matrix.config import Config, Model
+from enginesmith.matrix.prepare_process import prepare_in_child
 from enginesmith.service.client import Client
 from enginesmith.verification.api import verify
 from enginesmith.verification.report import VerifyReport
-from enginesmith_shared.errors import EnginesmithError, InputError
+from enginesmith_shared.errors import EnginesmithError
+from enginesmith_shared.options import BuildOptions, keyword_of
+from enginesmith_shared.precisions import Precision
 from enginesmith_shared.protocol.rest import Job
-from enginesmith_shared.targets import Precision
 
 
 @dataclass
@@ -23,13 +23,20 @@ class Cell:
     """One model for one target and precision, and how far it got."""
 
     model: Model
-    target: str
-    precision: Precision
+    build: BuildOptions
     folder: Path
     job: Job | None = None
     report: VerifyReport | None = None
     failed_step: str | None = None
     error: EnginesmithError | None = None
+
+    @property
+    def target(self) -> str:
+        return self.build.target
+
+    @property
+    def precision(self) -> Precision:
+        return self.build.precision
 
     @property
     def title(self) -> str:
@@ -64,7 +71,7 @@ def run_matrix(config: Config, *, server: str | None, cache: bool) -> list[Cell]
         folder = config.output / model.slug
         error = _prepare(model, folder)
         step = "prepare" if error else None
-        cells += [Cell(model, *build, folder, failed_step=step, error=error) for build in model.builds]
+        cells += [Cell(model, build, folder, failed_step=step, error=error) for build in model.builds]
     with Client(server or config.server) as client:
         for cell in cells:
             cell.attempt("compile", lambda cell: _submit(client, cell, cache))
@@ -76,28 +83,17 @@ def run_matrix(config: Config, *, server: str | None, cache: bool) -> list[Cell]
 
 
 def _prepare(model: Model, folder: Path) -> EnginesmithError | None:
-    """In a process of its own, since two model files may each import a different `utils`."""
     terminal.status(f"{terminal.one_line(model.name)}: preparing")
     options = model.options
-    flags = [
-        f"--onnx-out={folder / 'model.onnx'}",
-        f"--npz-out={folder / 'model.npz'}",
-        f"--reference-out={folder / 'reference.npz'}",
-        *(f"--dynamic-dim={flag}" for flag in options.dynamic_dims),
-        *(f"--bands={flag}" for flag in options.bands),
-        *([f"--npz={model.npz}"] if model.npz else []),
-        *([f"--nnz-headroom={options.nnz_headroom}"] if options.nnz_headroom is not None else []),
-        *(["--worst-case-capacity"] if options.worst_case_capacity else []),
-    ]
-    command = [sys.executable, "-m", "enginesmith", "prepare", str(model.file), *flags]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
-    if output := done.stderr.strip():
-        terminal.status(output)
-    if done.returncode == 0:
-        return None
-    _, found, explanation = f"\n{output}".rpartition("\nerror: ")
-    message, _, hint = explanation.partition("\nhint: ")
-    return InputError(message, hint or None) if found else EnginesmithError(f"prepare exited with {done.returncode}")
+    return prepare_in_child(
+        model=model.file,
+        onnx_out=folder / "model.onnx",
+        npz_out=folder / "model.npz",
+        reference_out=folder / "reference.npz",
+        npz=model.npz,
+        dynamic_dim=options.dynamic_dims,
+        **options.model_dump(include={"bands", "nnz_headroom", "worst_case_capacity"}),
+    )
 
 
 def _submit(client: Client, cell: Cell, cache: bool) -> None:
@@ -105,17 +101,12 @@ def _submit(client: Client, cell: Cell, cache: bool) -> None:
     cell.job = client.compile(
         cell.folder / "model.onnx",
         cell.folder / "model.npz",
-        arch_spec=cell.target,
-        precision=cell.precision,
         name=cell.model.name,
-        keep_fp32=options.keep_fp32 if cell.precision != "fp32" else (),
-        benchmark=options.benchmark,
-        profile_layers=options.profile_layers,
-        keep_onnx=options.keep_onnx,
         priority=options.priority,
         wait_for_worker=options.wait_for_worker,
         cache=cache,
         wait=False,
+        **{keyword_of(name): value for name, value in cell.build},
     )
     terminal.status(f"{terminal.one_line(cell.title)}: job {cell.job.id}")
 

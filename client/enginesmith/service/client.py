@@ -5,20 +5,22 @@ from __future__ import annotations
 import re
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from enginesmith.service.downloads import check_output, save_bundle
 from enginesmith.service.failures import require_success
+from enginesmith.service.option_parameters import with_option_parameters
 from enginesmith.service.progress import Progress
 from enginesmith.service.submission import Submission
 from enginesmith_shared.errors import BuildError, EnginesmithError, InputError
+from enginesmith_shared.options import parse_options
 from enginesmith_shared.protocol.connection import ANSWER_SECONDS, FIRST_CONTACT_SECONDS, Connection
 from enginesmith_shared.protocol.rest import Job, JobPage, JobState, LogPage, TargetInfo, WorkerInfo
 from enginesmith_shared.system import environment
 from enginesmith_shared.system.files import StrPath, existing_file
-from enginesmith_shared.targets import parse_precision, parse_target
+from enginesmith_shared.targets import parse_target
 
 if TYPE_CHECKING:
     from enginesmith.local.embedded import EmbeddedService
@@ -63,43 +65,36 @@ class Client:
                 self._embedded.close()
             self._connection = self._embedded = None
 
+    @with_option_parameters()
     def compile(
         self,
         onnx: StrPath,
         npz: StrPath | None = None,
         *,
-        arch_spec: str,
         output: StrPath | None = None,
-        precision: str = "fp32",
-        keep_fp32: Sequence[str] = (),
-        benchmark: bool = True,
-        profile_layers: bool = True,
-        keep_onnx: bool = False,
         cache: bool = True,
         wait: bool = True,
         name: str | None = None,
         priority: int = 5,
         wait_for_worker: bool = False,
         ignore_memory: bool = False,
+        **options: Any,
     ) -> Job:
         """Build an engine and save its bundle at `output`. With `wait=False`, return the job once it is accepted.
+
+        `options` are the build options, named as the flags of `enginesmith compile` are. `arch_spec` is required.
 
         Raises `InputError` for files or options that cannot be used, `BuildError` if the job ends without a bundle,
         and `ServiceError` if the service cannot be reached or refuses the token.
         """
-        target, precision = str(parse_target(arch_spec)), parse_precision(precision)
+        build = parse_options(options)
         model, samples = existing_file(onnx, "ONNX file"), None if npz is None else existing_file(npz, "npz")
         if output is not None:
             check_output(output, (model, samples))
         submission = Submission(
             model,
             samples,
-            target=target,
-            precision=precision,
-            keep_fp32=(keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32),
-            benchmark=benchmark,
-            profile_layers=profile_layers,
-            keep_onnx=keep_onnx,
+            **dict(build),
             cache=cache,
             name=(name or model.stem).encode(errors="replace").decode(),
             priority=priority,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,7 +11,6 @@ from pathlib import Path
 from enginesmith_shared.system.files import sha256_file
 
 _CHUNK_BYTES = 8 << 20  # large, because after each the thread must wait its turn at the interpreter
-_TURN_SECONDS = 0.0005
 
 
 class _Hasher(threading.Thread):
@@ -39,12 +37,9 @@ def hashing_ahead(*paths: Path | None) -> Iterator[None]:
         if path and path.is_file():
             _ahead[path] = _Hasher(path)
             _ahead[path].start()
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(_TURN_SECONDS)
     try:
         yield
     finally:
-        sys.setswitchinterval(interval)
         _ahead.clear()
 
 

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from enginesmith.service.digests import digest
 from enginesmith.service.progress import Progress
 from enginesmith_shared.errors import BuildError, InputError, ServiceError
+from enginesmith_shared.formats.signature import Signature
 from enginesmith_shared.protocol.blobs import Blob, is_stored, upload
 from enginesmith_shared.protocol.connection import Connection
 from enginesmith_shared.protocol.rest import Job, JobRequest
@@ -41,12 +42,15 @@ class Submission:
     def send(self, connection: Connection, progress: Progress) -> Job:
         try:
             job = self._from_cache(connection)
-        except (BuildError, ServiceError):
-            self._check()  # a fault in the user's own files is the more useful thing to hear of
+        except ServiceError:
+            _ = self._signature  # a fault in the user's own files is the more useful thing to hear of
+            raise
+        except BuildError:
+            self._require_support(connection)  # and so is a model that no worker would build
             raise
         if job:
             return job
-        self._check()
+        self._require_support(connection)
         self._upload(connection, progress)
         try:
             return self._post(connection)
@@ -94,12 +98,39 @@ class Submission:
             if blob and not is_stored(connection, blob):
                 upload(connection, blob, partial(report, blob))
 
-    def _check(self) -> None:
-        from enginesmith_shared.analysis import check_support
+    def _require_support(self, connection: Connection) -> None:
+        """Refuse before the upload what the fleet cannot build.
+
+        The gateway has the last word, since its release may lower more than this one. It is asked only about a model
+        that this release refuses, and is sent the graph without its weights.
+        """
+        from enginesmith_shared.analysis.support.check import check_support
+        from enginesmith_shared.formats.onnx_files import outline_bytes
+        from enginesmith_shared.formats.stamp import Stamp, write_stamp
+
+        model, request = self._outline.model, self._request
+        refusal = check_support(model, parse_target(request.target), request.precision, self._signature).refusal()
+        if refusal is None:
+            return
+        metadata: dict[str, str] = {}
+        write_stamp(metadata, Stamp(**dict(self._signature), model_id=request.onnx))
+        answer = connection.request(
+            "POST",
+            "/v1/support",
+            params={"target": request.target, "precision": request.precision},
+            content=outline_bytes(model, metadata),
+            allow=(404, 413),  # a graph that is too large to ask about is judged once it is uploaded
+            seconds=_SUBMIT_SECONDS,
+        )
+        if answer.status_code == 404:  # release 0.1, which lowers nothing that this one does not
+            raise refusal
+
+    @cached_property
+    def _signature(self) -> Signature:
+        """Raises `InputError` if the model and the npz do not fit each other."""
         from enginesmith_shared.formats.graph_signature import resolve_model
 
-        resolve_model(self._outline, self._npz.path if self._npz else None)
-        check_support(self._outline.model, parse_target(self._request.target), self._request.precision)
+        return resolve_model(self._outline, self._npz.path if self._npz else None).signature
 
     @cached_property
     def _outline(self) -> OnnxFile:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from enginesmith_shared.backends import BACKENDS
 from enginesmith_shared.errors import InvalidShapeError
 from enginesmith_shared.formats.bundle import unpack_bundle
 from enginesmith_shared.formats.captures import Captures, read_captures
@@ -40,7 +41,7 @@ def read_evidence(bundle: StrPath) -> Evidence:
 def measure_here(evidence: Evidence, samples: Sequence[Sample]) -> Evidence:
     """Run a GPU engine that the worker could not, if this machine can."""
     manifest = evidence.manifest
-    if evidence.engine or manifest.built_by.backend == "cpu":
+    if evidence.engine or not BACKENDS[manifest.built_by.backend].on_gpu:
         return evidence
 
     from enginesmith_runtime.devices import why_cannot_run

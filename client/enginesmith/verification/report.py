@@ -9,9 +9,9 @@ from enginesmith_shared.formats.captures import LayerTime
 from enginesmith_shared.formats.manifest import PrecisionReport
 from enginesmith_shared.formats.records import Record
 from enginesmith_shared.formats.signature import describe_sizes
+from enginesmith_shared.precisions import Precision
 from enginesmith_shared.scoring import Score, Tolerance
 from enginesmith_shared.system.timing import Latency
-from enginesmith_shared.targets import Precision
 
 Outcome = Literal["passed", "failed", "not_measured"]
 EXIT_CODES: dict[Outcome, int] = {"passed": 0, "failed": 1, "not_measured": 3}

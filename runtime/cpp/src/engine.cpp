@@ -59,7 +59,7 @@ void dropPadding(TensorView& output, const std::string& name, std::int64_t rows)
     const std::int64_t room = output.shape.rank() ? output.shape[0] : -1;
     if (rows < 0 || rows > room) {
         fail(ERROR_CAPACITY_EXCEEDED, concat("output ", name, " has ", rows, " rows, and room for ", room),
-             "prepare again with more capacity");
+             "prepare again with --worst-case-capacity");
     }
     output.shape[0] = rows;
 }

@@ -49,7 +49,7 @@ void checkValues(const TensorView& tensor, const ValueRange& bounds, const std::
         fail(ERROR_INVALID_SHAPE,
              concat(label, tensor.shape.rank() ? concat(", element ", index) : "", ": value ", value,
                     " is outside the range ", bounds.min[index], "..", bounds.max[index]),
-             "this input sets a shape; pass a value in the range, or prepare again with a wider one");
+             "this input sets a shape; pass a value in the range, or compile again with an --npz that holds it");
     }
 }
 

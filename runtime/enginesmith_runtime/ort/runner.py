@@ -8,7 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from enginesmith_runtime.runner import Feeds, Layer, TimingBudget, closed_error
+from enginesmith_runtime.runner import Feeds, Layer, RunnerSettings, TimingBudget, closed_error
 from enginesmith_shared.errors import ExecutionError
 from enginesmith_shared.formats.npz import Arrays
 from enginesmith_shared.system.extras import require
@@ -22,16 +22,16 @@ class CpuRunner:
     example_budget = TimingBudget(warm_up_seconds=0.05, seconds=0.3, min_runs=5, max_runs=200)
     probe_budget = TimingBudget(warm_up_seconds=0, seconds=0.15, min_runs=3, max_runs=100)
 
-    def __init__(self, path: Path, threads: int | None) -> None:
+    def __init__(self, path: Path, settings: RunnerSettings) -> None:
         self._ort = require("onnxruntime", "cpu")
         self._path = path
-        self._threads = threads or 0
+        self._threads = settings.threads or 0
         self._session = self._open()
         self._outputs = [output.name for output in self._session.get_outputs()]
         self._passed_through = [each.name for each in self._session.get_inputs() if each.name in self._outputs]
         self.backend = f"ONNX Runtime {self._ort.__version__}"
         self.device = cpu_name()
-        self.method = f"host clock around each run, threads: {threads or 'one for each core'}"
+        self.method = f"host clock around each run, threads: {settings.threads or 'one for each core'}"
 
     def run(self, feeds: Feeds, profile: int) -> Arrays:
         outputs = dict(zip(self._outputs, self._call(self._session, feeds), strict=True))

@@ -7,12 +7,10 @@ from collections import deque
 from functools import cache
 from typing import Any
 
+from enginesmith_shared.backends import BACKENDS, Backend
 from enginesmith_shared.errors import IncompatibleEngineError
 from enginesmith_shared.system.extras import require
-from enginesmith_shared.targets import Backend
 
-PRODUCTS = {"tensorrt": "TensorRT", "rtx": "TensorRT for RTX"}
-MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 _LEVELS = {"INTERNAL_ERROR": logging.ERROR, "ERROR": logging.ERROR, "WARNING": logging.WARNING, "INFO": logging.INFO}
 _REMEMBERED_ERRORS = 20
 
@@ -22,7 +20,7 @@ log.addHandler(logging.NullHandler())
 
 def load_tensorrt(backend: Backend) -> Any:
     """The module `tensorrt` or `tensorrt_rtx`. Importing it does not initialise CUDA."""
-    trt = require(MODULES[backend], backend)
+    trt = require(BACKENDS[backend].module, BACKENDS[backend].extra)
     if backend == "tensorrt" and int(trt.__version__.partition(".")[0]) < 10:
         raise IncompatibleEngineError(f"TensorRT {trt.__version__} is too old", "install TensorRT 10.3 or later")
     return trt

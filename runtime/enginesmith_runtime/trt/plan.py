@@ -7,15 +7,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from enginesmith_runtime.trt.library import PRODUCTS, TensorRTLogger, load_tensorrt, register_bundled_plugins
+from enginesmith_runtime.trt.library import TensorRTLogger, load_tensorrt, register_bundled_plugins
+from enginesmith_shared.backends import BACKENDS, Backend
 from enginesmith_shared.errors import ExecutionError
-from enginesmith_shared.targets import Backend
 
 
 class Plan:
     def __init__(self, backend: Backend, path: Path) -> None:
         self.trt = load_tensorrt(backend)
-        self.product = f"{PRODUCTS[backend]} {self.trt.__version__}"
+        self.product = f"{BACKENDS[backend].product} {self.trt.__version__}"
         self.is_rtx = backend == "rtx"
         self.logger = TensorRTLogger(self.trt)
         self._runtime = self.trt.Runtime(self.logger.native)

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from enginesmith_runtime.runner import DeviceArray, Feeds, Layer, TimingBudget, closed_error
+from enginesmith_runtime.runner import DeviceArray, Feeds, Layer, RunnerSettings, TimingBudget, closed_error
 from enginesmith_runtime.trt.callbacks import layer_profiler
 from enginesmith_runtime.trt.cuda import Driver
 from enginesmith_runtime.trt.execution import Execution
@@ -24,7 +24,6 @@ from enginesmith_runtime.trt.tensors import list_tensors
 from enginesmith_shared.errors import ExecutionError
 from enginesmith_shared.formats.npz import Array, Arrays
 from enginesmith_shared.system.timing import Latency
-from enginesmith_shared.targets import Backend
 
 # With a second run always queued, the GPU never waits for the host between two events.
 _RUNS_IN_FLIGHT = 2
@@ -39,7 +38,8 @@ class TensorRTRunner:
     example_budget = TimingBudget(warm_up_seconds=0.2, seconds=3, min_runs=10, max_runs=100_000)  # trtexec's defaults
     probe_budget = TimingBudget(warm_up_seconds=0.2, seconds=0.5, min_runs=10, max_runs=100_000)
 
-    def __init__(self, backend: Backend, path: Path, *, gpu: int, cuda_graphs: bool) -> None:
+    def __init__(self, path: Path, settings: RunnerSettings) -> None:
+        backend, gpu, cuda_graphs = settings.backend, settings.gpu, settings.cuda_graphs
         self._lock = threading.Lock()
         self._open = False
         self._cuda_graphs = cuda_graphs

@@ -70,6 +70,7 @@ builds = Table(
     Column("artifact_size", BigInteger),
     Column("spec", Text, nullable=False),
     Column("report", Text),
+    Column("needs", Text, nullable=False, server_default=""),  # a worker's features, separated by spaces
     Index("builds_by_spec", "spec_key"),
     Index("builds_by_state", "state", "target"),
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -13,14 +14,14 @@ from enginesmith_server.db.database import Database, Transaction, as_datetime, k
 from enginesmith_server.db.tables import builds, timing_caches, workers
 from enginesmith_server.errors import ApiError, blobs_missing
 from enginesmith_server.fleet.notifier import WorkerNotifier
-from enginesmith_server.fleet.registry import WorkerCapability, WorkerRegistry
+from enginesmith_server.fleet.registry import Requirements, WorkerCapability, WorkerRegistry
 from enginesmith_server.fleet.scope import Scope
 from enginesmith_server.jobs import transitions
 from enginesmith_server.jobs.build_logs import append_log
 from enginesmith_server.jobs.records import change_job, waiting_jobs
 from enginesmith_server.jobs.transitions import running_builds, update_build
 from enginesmith_server.settings import Settings
-from enginesmith_shared.protocol.rest import BuildSpec, JobState
+from enginesmith_shared.protocol.rest import JobState
 from enginesmith_shared.protocol.workers import Announcement, Claim, Finish, Heartbeat, Lease, Terms
 
 
@@ -73,7 +74,7 @@ class Dispatch:
             job_id=build.job_id,
             attempt=build.attempts,
             lease_seconds=self.settings.lease_seconds,
-            spec=BuildSpec.model_validate_json(build.spec),
+            spec=json.loads(build.spec),
             timing_cache=timing_cache if timing_cache and not self.blobs.missing([timing_cache]) else None,
         )
 
@@ -112,7 +113,7 @@ class Dispatch:
         notified: Counter[str] = Counter()
         for build in queue:
             if notified[build.target] < sum(
-                capability.worker not in busy for capability in _eligible_workers(registry, build)
+                capability.worker not in busy for capability in registry.eligible_workers(Requirements.of(build))
             ):
                 notified[build.target] += 1
                 self.notifier.notify(build.target, build.job_id)
@@ -121,7 +122,13 @@ class Dispatch:
         """The queued builds for `targets`, the most urgent first."""
         column = builds.c
         query = select(
-            column.id, column.job_id, column.target, column.has_samples, column.memory_floor, column.attempts
+            column.id,
+            column.job_id,
+            column.target,
+            column.has_samples,
+            column.memory_floor,
+            column.needs,
+            column.attempts,
         )
         queued = (column.state == JobState.QUEUED.value, column.target.in_(targets), self.scope.wanted_builds())
         return list(sql.execute(query.where(*queued).order_by(column.priority.desc(), column.created_at)))
@@ -132,7 +139,7 @@ class Dispatch:
         for build in self._queue(
             sql, {capability.terms.target for capability in registry.capabilities() if capability.worker == worker}
         ):
-            for capability in _eligible_workers(registry, build):
+            for capability in registry.eligible_workers(Requirements.of(build)):
                 if capability.worker == worker:
                     return build, capability
         return None
@@ -195,10 +202,6 @@ class Dispatch:
 
     def _liveness(self, transaction: Transaction) -> dict[str, float]:
         return {"seen_at": transaction.now, "live_until": transaction.now + self.settings.lease_seconds}
-
-
-def _eligible_workers(registry: WorkerRegistry, build: Row[Any]) -> list[WorkerCapability]:
-    return registry.eligible_workers(build.target, has_samples=build.has_samples, memory_floor=build.memory_floor)
 
 
 def _leased_build(sql: Connection, build_id: str, token: str) -> Row[Any]:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, Row, select
 
 from enginesmith_server.db.tables import service, workers
+from enginesmith_shared.protocol.features import FIRST_RELEASE
 from enginesmith_shared.protocol.rest import WorkerTarget
 from enginesmith_shared.protocol.workers import Announcement
 
@@ -22,11 +24,15 @@ class Worker:
 
 @dataclass(frozen=True)
 class WorkerCapability:
-    """One worker's readiness to build for one target."""
+    """One target that one worker builds for."""
 
     worker: str
     version: str
     terms: WorkerTarget
+
+    @property
+    def features(self) -> frozenset[str]:
+        return FIRST_RELEASE if self.terms.features is None else frozenset(self.terms.features)
 
     @property
     def has_device(self) -> bool:
@@ -39,6 +45,20 @@ class WorkerCapability:
 
     def holds(self, memory_bytes: int) -> bool:
         return self.terms.memory_bytes is None or self.terms.memory_bytes >= memory_bytes
+
+
+@dataclass(frozen=True)
+class Requirements:
+    """What a build asks of the worker that gets it."""
+
+    target: str
+    needs: frozenset[str]
+    has_samples: bool
+    memory_floor: int
+
+    @classmethod
+    def of(cls, build: Row[Any]) -> Requirements:
+        return cls(build.target, frozenset(build.needs.split()), build.has_samples, build.memory_floor)
 
 
 class WorkerRegistry:
@@ -59,18 +79,20 @@ class WorkerRegistry:
             self._capabilities[target] = _capabilities(self._ready, target)
         return self._capabilities[target]
 
-    def eligible_workers(self, target: str, *, has_samples: bool, memory_floor: int) -> list[WorkerCapability]:
-        """A build with samples goes to a worker that can run them, as long as there is one."""
-        fitting = [capability for capability in self.capabilities(target) if capability.holds(memory_floor)]
-        measuring = [capability for capability in fitting if capability.has_device]
-        return measuring if has_samples and measuring else fitting
+    def eligible_workers(self, wanted: Requirements) -> list[WorkerCapability]:
+        """Those that may be given a build. One with samples goes to a worker that can run them, if there is one."""
+        fitting = [each for each in self.knowing(wanted.target, wanted.needs) if each.holds(wanted.memory_floor)]
+        measuring = [each for each in fitting if each.has_device]
+        return measuring if wanted.has_samples and measuring else fitting
 
-    def toolchains(self, target: str, *, has_samples: bool, memory_floor: int) -> set[str]:
-        """Whose result may stand in for a new build: those who would get it, else whoever served the target last."""
-        capabilities = self.eligible_workers(
-            target, has_samples=has_samples, memory_floor=memory_floor
-        ) or self.capabilities(target)
-        return {capability.toolchain for capability in capabilities or _capabilities(self.workers, target)[:1]}
+    def knowing(self, target: str, needs: frozenset[str]) -> list[WorkerCapability]:
+        return [each for each in self.capabilities(target) if needs <= each.features]
+
+    def toolchains(self, wanted: Requirements) -> set[str]:
+        """Whose result may stand in for a new build: those who would get it, else whoever could have last."""
+        live = self.eligible_workers(wanted) or self.knowing(wanted.target, wanted.needs)
+        seen = [each for each in _capabilities(self.workers, wanted.target) if wanted.needs <= each.features]
+        return {each.toolchain for each in live or seen[:1]}
 
 
 def _capabilities(among: list[Worker], target: str | None) -> list[WorkerCapability]:

@@ -2,51 +2,68 @@
 
 from __future__ import annotations
 
-from pathlib import PurePosixPath
-
 from enginesmith_server.errors import ApiError
 from enginesmith_server.fleet.registry import WorkerRegistry
+from enginesmith_server.preflight.facts import ModelFacts
+from enginesmith_shared import __version__
+from enginesmith_shared.errors import BuildError
 from enginesmith_shared.formats.manifest import MemoryFigures
-from enginesmith_shared.protocol.rest import JobRequest
-from enginesmith_shared.system.files import is_contained
+from enginesmith_shared.protocol.features import ANY_OPERATOR, describe_features, features
+from enginesmith_shared.protocol.rest import AnyJobRequest
+from enginesmith_shared.rewrites.order import REWRITES
 from enginesmith_shared.system.sizes import format_bytes
 from enginesmith_shared.targets import parse_target
 
-_NAME_BYTES, _PATH_BYTES = 255, 1024
+
+def canonical(request: AnyJobRequest) -> AnyJobRequest:
+    """The request with its target spelled as workers announce it. Raises for one that no worker could run."""
+    request = request.model_copy(update={"target": str(parse_target(request.target))})
+    request.check()
+    return request
 
 
-def canonical(request: JobRequest) -> JobRequest:
-    """The request with its target spelled as workers announce it."""
-    paths = {PurePosixPath(location) for location in request.external_data}
-    for location in request.external_data:
-        path = PurePosixPath(location)
-        fits = len(location.encode()) <= _PATH_BYTES and all(len(part.encode()) <= _NAME_BYTES for part in path.parts)
-        if not (is_contained(location) and fits and paths.isdisjoint(path.parents)):
-            raise ApiError(
-                "invalid_request",
-                f"external_data names {location!r}, which is not a file's path inside the model's folder",
-                "keep every weight file beside or below the ONNX file",
-            )
-    return request.model_copy(update={"target": str(parse_target(request.target))})
-
-
-def require_worker(registry: WorkerRegistry, request: JobRequest) -> None:
-    if request.wait_for_worker or registry.capabilities(request.target):
+def require_worker(registry: WorkerRegistry, request: AnyJobRequest, needs: frozenset[str]) -> None:
+    if request.wait_for_worker or registry.knowing(request.target, needs):
         return
-    served = sorted({capability.terms.target for capability in registry.capabilities()})
+    wait = "or pass --wait-for-worker (wait_for_worker) to queue the job until one comes"
+    if live := registry.capabilities(request.target):
+        lacking = min((needs - each.features for each in live), key=len)
+        raise ApiError(
+            "no_worker",
+            f"no live worker for {request.target} knows {describe_features(lacking)}",
+            f"upgrade a worker to enginesmith {__version__}, {wait}",
+        )
+    served = sorted({each.terms.target for each in registry.capabilities()})
     others = f"live workers build for {', '.join(served)}" if served else "there is no live worker at all"
     raise ApiError(
-        "no_worker",
-        f"no live worker builds for {request.target}; {others}",
-        "start a worker on such a device, or pass --wait-for-worker (wait_for_worker) to queue the job until one comes",
+        "no_worker", f"no live worker builds for {request.target}; {others}", f"start a worker on such a device, {wait}"
     )
 
 
-def memory_floor(registry: WorkerRegistry, request: JobRequest, estimate: MemoryFigures | None) -> int:
+def needs_of_model(registry: WorkerRegistry, target: str, facts: ModelFacts) -> frozenset[str]:
+    """The features that a model's files need. Raises `BuildError` for one that the fleet cannot build.
+
+    What this gateway finds unsupported still goes to a worker that may know better: one with rewrites that the gateway
+    does not have, or with a builder that its tables do not describe.
+    """
+    if not facts.unsupported:
+        return facts.needs
+    ours = features("rewrite", REWRITES)
+    for capability in registry.capabilities(target):
+        if beyond := {
+            name for name in capability.features - ours if name.startswith("rewrite:") or name == ANY_OPERATOR
+        }:
+            return facts.needs | beyond
+    raise BuildError(facts.unsupported.message, facts.unsupported.hint, code=facts.unsupported.code)
+
+
+def memory_floor(
+    registry: WorkerRegistry, request: AnyJobRequest, needs: frozenset[str], estimate: MemoryFigures | None
+) -> int:
     """How much memory a worker needs to be given this build. Refuses one that no live worker has the memory for."""
     figures = estimate.model_dump(exclude_none=True) if estimate else {}
     needed: int = sum(figures.values())
-    capabilities = registry.capabilities(request.target)
+    capabilities = registry.knowing(request.target, needs)
     if not capabilities:
         return 0  # whichever worker comes must not be turned away for good
     if any(capability.holds(needed) for capability in capabilities):

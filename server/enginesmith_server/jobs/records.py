@@ -11,7 +11,7 @@ from enginesmith_server.db.database import Transaction, as_datetime, storable
 from enginesmith_server.db.tables import jobs, tallies
 from enginesmith_server.errors import ApiError
 from enginesmith_server.log import log
-from enginesmith_shared.protocol.rest import Job, JobEvent, JobRequest, JobState
+from enginesmith_shared.protocol.rest import AnyJobRequest, Job, JobEvent, JobState
 
 UNFINISHED = (JobState.QUEUED.value, JobState.RUNNING.value)
 
@@ -38,7 +38,7 @@ def searchable(text: str) -> str:
     return storable(text).casefold()
 
 
-def insert_job(transaction: Transaction, job: Job, request: JobRequest, build_id: str, key: str | None) -> None:
+def insert_job(transaction: Transaction, job: Job, request: AnyJobRequest, build_id: str, key: str | None) -> None:
     transaction.sql.execute(
         jobs.insert().values(
             id=job.id,

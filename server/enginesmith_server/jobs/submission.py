@@ -18,22 +18,34 @@ from enginesmith_server.fleet.notifier import WorkerNotifier
 from enginesmith_server.fleet.registry import WorkerRegistry
 from enginesmith_server.fleet.scope import Scope
 from enginesmith_server.jobs import admission
-from enginesmith_server.jobs.cache import reusable_build, spec_key
+from enginesmith_server.jobs.cache import reusable_build
 from enginesmith_server.jobs.records import change_job, insert_job, no_such_job, read_job
 from enginesmith_server.jobs.transitions import result_fields, update_build
-from enginesmith_server.preflight.check import inspect_model
+from enginesmith_server.preflight.check import preflight, preflight_outline
 from enginesmith_server.preflight.facts import ModelFacts
 from enginesmith_server.preflight.reader_process import reader_process
 from enginesmith_server.settings import Settings
 from enginesmith_shared.formats.signature import InputRange
-from enginesmith_shared.protocol.rest import Artifact, BuildSpec, Job, JobEvent, JobReport, JobRequest, JobState
+from enginesmith_shared.options import BuildOptions
+from enginesmith_shared.precisions import Precision
+from enginesmith_shared.protocol.rest import (
+    AnyJobRequest,
+    Artifact,
+    Job,
+    JobEvent,
+    JobReport,
+    JobState,
+    parse_request,
+)
+from enginesmith_shared.protocol.specs import JobSpec
+from enginesmith_shared.targets import parse_target
 
 
 @dataclass
 class _Submission:
-    request: JobRequest
+    request: AnyJobRequest
     idempotency_key: str | None
-    spec: BuildSpec
+    spec: JobSpec
     spec_key: str
     gone: set[str] = field(default_factory=set)
     """Cached bundles that turned out to be lost."""
@@ -41,8 +53,7 @@ class _Submission:
 
     @property
     def inputs(self) -> list[str]:
-        names = [self.spec.onnx, *self.spec.external_data.values(), self.spec.npz]
-        return list(dict.fromkeys(filter(None, names)))
+        return list(dict.fromkeys(self.spec.blobs().values()))
 
 
 @dataclass(frozen=True)
@@ -54,11 +65,11 @@ class Submissions:
     scope: Scope
     _locks: WeakValueDictionary[str, threading.Lock] = field(default_factory=WeakValueDictionary)
 
-    def submit(self, request: JobRequest, idempotency_key: str | None) -> tuple[Job, bool]:
+    def submit(self, request: AnyJobRequest, idempotency_key: str | None) -> tuple[Job, bool]:
         """The job, and whether it is new rather than the answer to a repeated key."""
         request = admission.canonical(request)
-        spec = BuildSpec(**{name: getattr(request, name) for name in BuildSpec.model_fields})
-        submission = _Submission(request, key_of(idempotency_key) if idempotency_key else None, spec, spec_key(spec))
+        spec = request.spec()
+        submission = _Submission(request, key_of(idempotency_key) if idempotency_key else None, spec, spec.cache_key())
         # Identical requests go one by one, so that only the first has its model read.
         with self._locks.setdefault(submission.spec_key, threading.Lock()):
             return self._submit(submission)
@@ -70,8 +81,16 @@ class Submissions:
             raise no_such_job(job_id)
         if not JobState(row.state).finished:
             raise ApiError("not_finished", f"job {job_id} is still {row.state}", "wait for it, or cancel it first")
-        request = JobRequest.model_validate_json(row.request)
+        request = parse_request(row.request)
         return self.submit(request.model_copy(update={"cached_only": False}), idempotency_key)
+
+    def check_support(self, outline: bytes, target: str, precision: Precision) -> None:
+        """Raise what submitting the model would, if the fleet cannot build it. `outline` lacks the large weights."""
+        options = BuildOptions(target=str(parse_target(target)), precision=precision)
+        options.require_supported()
+        facts = preflight_outline(outline, options)
+        with self.database.read() as sql:
+            admission.needs_of_model(WorkerRegistry(sql, self.scope.id), options.target, facts)
 
     def _submit(self, submission: _Submission) -> tuple[Job, bool]:
         # Files are slow, so they are looked at without the lock. If the build to be shared ends meanwhile, look again.
@@ -102,7 +121,7 @@ class Submissions:
                 self._examine(submission)
             return
         if not (build and build.state == JobState.RUNNING):
-            admission.require_worker(registry, request)
+            admission.require_worker(registry, request, submission.spec.needs())
         missing = self.blobs.missing(submission.inputs)
         if request.cached_only and (missing or not build):
             reader_process.warm_up()  # while the caller uploads
@@ -112,7 +131,7 @@ class Submissions:
             raise blobs_missing(missing)
         if not build:
             any_limit = any(capability.has_device for capability in registry.capabilities(request.target))
-            submission.facts = inspect_model(self.blobs, submission.spec, self.settings, estimate=any_limit)
+            submission.facts = preflight(self.blobs, submission.spec, self.settings, estimate=any_limit)
 
     def _accept(self, transaction: Transaction, submission: _Submission) -> Job | None:
         registry = WorkerRegistry(transaction.sql, self.scope.id)
@@ -142,7 +161,7 @@ def _earlier_job(sql: Connection, submission: _Submission) -> Job | None:
     row = sql.execute(select(jobs).where(jobs.c.idempotency_key == submission.idempotency_key)).first()
     if not row:
         return None
-    first, again = JobRequest.model_validate_json(row.request), submission.request
+    first, again = parse_request(row.request), submission.request
     if first.model_copy(update={"cached_only": again.cached_only}).model_dump() != again.model_dump():
         raise ApiError(
             "idempotency_conflict",
@@ -166,7 +185,7 @@ def _add_job(
     request, moment = submission.request, as_datetime(transaction.now)
     job = Job(
         id=secrets.token_hex(8),
-        name=request.name or f"model-{request.onnx[:8]}",
+        name=request.name or f"model-{submission.inputs[0][:8]}",
         state=JobState.QUEUED,
         cached=False,
         attempts=0,
@@ -209,7 +228,10 @@ def _join(transaction: Transaction, submission: _Submission, build: Row[Any]) ->
 
 
 def _start(transaction: Transaction, submission: _Submission, facts: ModelFacts, registry: WorkerRegistry) -> Job:
-    memory_floor = admission.memory_floor(registry, submission.request, facts.memory)
+    request = submission.request
+    needs = submission.spec.needs() | admission.needs_of_model(registry, request.target, facts)
+    admission.require_worker(registry, request, needs)
+    memory_floor = admission.memory_floor(registry, request, needs, facts.memory)
     build_id = secrets.token_hex(8)
     job = _add_job(transaction, submission, build_id, facts.inputs)
     transaction.sql.execute(
@@ -220,7 +242,8 @@ def _start(transaction: Transaction, submission: _Submission, facts: ModelFacts,
             state=JobState.QUEUED.value,
             target=job.target,
             priority=job.priority,
-            has_samples=submission.spec.npz is not None,
+            has_samples=submission.spec.has_samples,
+            needs=" ".join(sorted(needs)),
             memory_floor=memory_floor,
             created_at=transaction.now,
             attempts=0,

@@ -1,1 +1,1 @@
-"""Reading a submitted model for its ranges and its memory estimate, without loading its weights."""
+"""Reading a submitted model for its ranges, its support and its memory estimate, without loading its weights."""

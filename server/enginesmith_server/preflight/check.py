@@ -12,16 +12,18 @@ from enginesmith_server.preflight.facts import ModelFacts, PreflightRequest
 from enginesmith_server.preflight.reader_process import reader_process
 from enginesmith_server.settings import Settings
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.protocol.rest import BuildSpec
-from enginesmith_shared.targets import parse_target
+from enginesmith_shared.options import BuildOptions
+from enginesmith_shared.protocol.specs import BuildSpec, JobSpec
 
 _PROTOBUF_BYTES = 2 << 30
 _LOADED_NPZ_BYTES = 64 << 20
 _COPIED_WEIGHT_BYTES = 16 << 20
 
 
-def inspect_model(blobs: BlobService, spec: BuildSpec, settings: Settings, *, estimate: bool) -> ModelFacts:
-    """Raises `InputError` for files that no worker could build from."""
+def preflight(blobs: BlobService, spec: JobSpec, settings: Settings, *, estimate: bool) -> ModelFacts:
+    """Raises `InputError` for files that no worker could build from. Only a build has a model to read."""
+    if not isinstance(spec, BuildSpec):
+        return ModelFacts()
     with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:
         facts = reader_process.answer(_lay_out(blobs, spec, Path(folder), settings, estimate))
     if not facts.error:
@@ -32,28 +34,39 @@ def inspect_model(blobs: BlobService, spec: BuildSpec, settings: Settings, *, es
     raise InputError(facts.error.message, facts.error.hint, code=facts.error.code)
 
 
+def preflight_outline(outline: bytes, options: BuildOptions) -> ModelFacts:
+    with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:
+        onnx = Path(folder, "model.onnx")
+        onnx.write_bytes(outline)
+        facts = reader_process.answer(
+            PreflightRequest(onnx=onnx, target=options.target, precision=options.precision, is_outline=True)
+        )
+    if facts.error:
+        raise InputError(facts.error.message, facts.error.hint, code=facts.error.code)
+    return facts
+
+
 def _lay_out(blobs: BlobService, spec: BuildSpec, folder: Path, settings: Settings, estimate: bool) -> PreflightRequest:
     if _size(blobs, spec.onnx) >= _PROTOBUF_BYTES:
         raise InputError(
             "the ONNX file is 2 GiB or more, which protobuf cannot read", "save its weights as external data"
         )
     placeholder_files = _lay_out_weights(blobs, spec, folder)
-    onnx, npz = _free_path(folder, "model.onnx"), _free_path(folder, "samples.npz")
+    onnx, npz = folder / spec.onnx_path, folder / spec.npz_path
     blobs.store.link_or_copy(spec.onnx, onnx)
     unpacked = 0
     if spec.npz:
         blobs.store.link_or_copy(spec.npz, npz)
         unpacked = _unpacked_size(npz)
         require_at_most(unpacked, settings.max_unpacked_bytes, "the npz, once unpacked,", "MAX_UNPACKED_BYTES")
-    left_out = unpacked > _LOADED_NPZ_BYTES
     return PreflightRequest(
         onnx=onnx,
-        npz=npz if spec.npz and not left_out else None,
-        npz_left_out=left_out,
+        npz=npz if spec.npz else None,
+        npz_left_out=unpacked > _LOADED_NPZ_BYTES,
         placeholder_files=placeholder_files,
         estimate=estimate,
         precision=spec.precision,
-        backend=parse_target(spec.target).backend,
+        target=spec.target,
     )
 
 
@@ -81,10 +94,6 @@ def _size(blobs: BlobService, name: str) -> int:
     if size is None:
         raise blobs_missing([name])
     return size
-
-
-def _free_path(folder: Path, name: str) -> Path:
-    return _free_path(folder, f"_{name}") if (folder / name).exists() else folder / name
 
 
 def _unpacked_size(npz: Path) -> int:

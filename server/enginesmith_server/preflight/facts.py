@@ -7,20 +7,22 @@ from pathlib import Path
 from enginesmith_shared.formats.manifest import MemoryFigures
 from enginesmith_shared.formats.records import Record
 from enginesmith_shared.formats.signature import InputRange
+from enginesmith_shared.precisions import Precision
 from enginesmith_shared.protocol.rest import JobError
-from enginesmith_shared.targets import Backend, Precision
 
 
 class PreflightRequest(Record):
     onnx: Path
-    npz: Path | None
-    npz_left_out: bool
-    """Whether the job has an npz that is too large to load here."""
-    placeholder_files: tuple[str, ...]
-    """External weight files that have their size but not their bytes."""
-    estimate: bool
+    target: str
     precision: Precision
-    backend: Backend
+    is_outline: bool = False
+    """Whether the model came without its external files."""
+    npz: Path | None = None
+    npz_left_out: bool = False
+    """Whether the npz is too large to load here."""
+    placeholder_files: tuple[str, ...] = ()
+    """External weight files that have their size but not their bytes."""
+    estimate: bool = False
 
 
 class ModelFacts(Record):
@@ -28,5 +30,9 @@ class ModelFacts(Record):
 
     inputs: tuple[InputRange, ...] = ()
     memory: MemoryFigures | None = None
+    needs: frozenset[str] = frozenset()
+    """The formats of the files, and the rewrites that the model gets."""
+    unsupported: JobError | None = None
+    """What the target cannot take, by this release's rewrites and tables."""
     error: JobError | None = None
     """A fault in the files that any worker would meet too."""

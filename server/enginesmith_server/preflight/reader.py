@@ -5,39 +5,56 @@ from __future__ import annotations
 import os
 import signal
 import sys
+from typing import Any
 
 import onnx_ir as ir
 
 from enginesmith_server.log import log
 from enginesmith_server.preflight.facts import ModelFacts, PreflightRequest
-from enginesmith_shared import analysis
+from enginesmith_shared.analysis.memory.plan import estimate_memory
+from enginesmith_shared.analysis.support.check import check_support
 from enginesmith_shared.errors import InputError
 from enginesmith_shared.formats.graph_signature import resolve_model
-from enginesmith_shared.formats.onnx_files import load_onnx
-from enginesmith_shared.formats.stamp import STAMP_KEY
+from enginesmith_shared.formats.onnx_files import OnnxFile, load_onnx, read_model
+from enginesmith_shared.formats.stamp import read_stamp
+from enginesmith_shared.protocol.features import features
 from enginesmith_shared.protocol.rest import JobError
+from enginesmith_shared.targets import parse_target
 
 _SHAPE_ELEMENTS = 16
 
 
 def answer(request: PreflightRequest) -> ModelFacts:
-    facts = ModelFacts()
+    found: dict[str, Any] = {}
     try:
-        onnx_file = load_onnx(request.onnx, weights=False)
-        if request.npz_left_out and STAMP_KEY not in onnx_file.model.metadata_props:
-            return facts
-        signature = resolve_model(onnx_file, request.npz).signature
-        facts = ModelFacts(inputs=signature.input_ranges())
-        if not request.estimate or _lacks_shapes(onnx_file.model, request.placeholder_files):
-            return facts
-        memory = analysis.estimate_memory(onnx_file.model, signature, request.precision, request.backend)
-        return ModelFacts(inputs=facts.inputs, memory=memory)
+        _read(request, found)
     except InputError as error:
         message = error.message.replace(f"{request.onnx.parent}{os.sep}", "")
         return ModelFacts(error=JobError(code=error.code, message=message, hint=error.hint))
     except Exception:  # an odd model is the builder's to judge
         log.exception("a model could not be analysed")
-        return facts
+    return ModelFacts(**found)
+
+
+def _read(request: PreflightRequest, found: dict[str, Any]) -> None:
+    """Add each fact to `found` as it is learnt, so that a later failure keeps the earlier ones."""
+    file = (
+        OnnxFile(request.onnx, read_model(request.onnx, weights=False), {})
+        if request.is_outline
+        else load_onnx(request.onnx, weights=False)
+    )
+    target, stamp = parse_target(request.target), read_stamp(file.model.metadata_props)
+    found["needs"] = features("format", [stamp.format_version if stamp else 1])
+    signature = None
+    if stamp or not (request.npz_left_out or request.is_outline):
+        signature = resolve_model(file, None if request.npz_left_out else request.npz).signature
+        found["inputs"] = signature.input_ranges()
+    support = check_support(file.model, target, request.precision, signature)
+    found["needs"] |= features("rewrite", support.rewrites)
+    if refusal := support.refusal():
+        found["unsupported"] = JobError(code=refusal.code, message=refusal.message, hint=refusal.hint)
+    if signature and request.estimate and not _lacks_shapes(file.model, request.placeholder_files):
+        found["memory"] = estimate_memory(file.model, signature, request.precision, target.backend)
 
 
 def _lacks_shapes(model: ir.Model, placeholder_files: tuple[str, ...]) -> bool:

@@ -10,14 +10,11 @@ from fastapi import Path, Response
 from enginesmith_server.blobs.service import Upload
 from enginesmith_server.errors import ApiError
 from enginesmith_server.tokens import Role
-from enginesmith_server.web.routing import Call, router_for
+from enginesmith_server.web.routing import RAW_BODY, Call, router_for
 from enginesmith_shared.protocol.rest import UploadRequest, UploadTicket
 from enginesmith_shared.system.files import CHUNK_BYTES
 
 BlobName = Annotated[str, Path(pattern=r"^[0-9a-f]{64}$", description="The SHA-256 of the file, in lower case.")]
-_RAW_BODY = {
-    "requestBody": {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
-}
 
 uploading = router_for(Role.SUBMIT, Role.WORKER, tags=["blobs"])
 downloading = router_for(Role.READ, Role.SUBMIT, Role.WORKER, tags=["blobs"])
@@ -36,7 +33,7 @@ def has_blob(call: Call, sha256: BlobName) -> Response:
     return Response(headers={"Content-Length": str(stored_size(call, sha256))})
 
 
-@uploading.put("/blobs/{sha256}", status_code=204, openapi_extra=_RAW_BODY)
+@uploading.put("/blobs/{sha256}", status_code=204, openapi_extra=RAW_BODY)
 async def put_blob(call: Call, sha256: BlobName) -> None:
     """Store the body, if it has this SHA-256. It is hashed as it arrives and never held in memory."""
     upload = await to_thread.run_sync(Upload, call.gateway.blobs, sha256, call.declared_size)

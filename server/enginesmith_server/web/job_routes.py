@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
-from typing import Annotated, Any
+from functools import partial, reduce
+from operator import or_
+from typing import TYPE_CHECKING, Annotated, Any
 
 from anyio import to_thread
 from fastapi import Header, Query, Response
@@ -17,14 +18,27 @@ from enginesmith_server.jobs.build_logs import read_log
 from enginesmith_server.jobs.records import no_such_job
 from enginesmith_server.tokens import Role
 from enginesmith_server.web.conditional import NOT_MODIFIED, Wait, tagged
-from enginesmith_server.web.routing import Call, router_for
-from enginesmith_shared.protocol.rest import Job, JobPage, JobReport, JobRequest, JobState, LogPage
+from enginesmith_server.web.routing import RAW_BODY, Call, router_for
+from enginesmith_shared.precisions import Precision
+from enginesmith_shared.protocol.rest import (
+    REQUESTS,
+    AnyJobRequest,
+    Job,
+    JobPage,
+    JobReport,
+    JobState,
+    LogPage,
+)
 from enginesmith_shared.targets import parse_target
 
 IdempotencyKey = Annotated[
     str | None, Header(description="Any unique text. A repeat of it returns the job that it made the first time.")
 ]
 _REPEATED: dict[int | str, dict[str, Any]] = {200: {"model": Job, "description": "The job of an earlier request."}}
+if TYPE_CHECKING:
+    _Request = AnyJobRequest
+else:
+    _Request = reduce(or_, REQUESTS.values())
 _DOCUMENT = select(jobs.c.document).where(jobs.c.id == bindparam("id"))
 
 reading = router_for(Role.READ, Role.SUBMIT, tags=["jobs"])
@@ -84,9 +98,16 @@ async def get_report(call: Call, id: str) -> Response:
 
 
 @submitting.post("/jobs", status_code=201, response_model=Job, responses=_REPEATED)
-async def submit_job(call: Call, request: JobRequest, idempotency_key: IdempotencyKey = None) -> Response:
+async def submit_job(call: Call, request: _Request, idempotency_key: IdempotencyKey = None) -> Response:
     """Files are named by their SHA-256. They need to be uploaded only if no identical build is cached."""
     return await _submit(call, partial(call.gateway.submissions.submit, request, idempotency_key))
+
+
+@submitting.post("/support", status_code=204, openapi_extra=RAW_BODY)
+async def check_support(call: Call, target: str, precision: Precision = "fp32") -> None:
+    """Ask before an upload whether the fleet can build a model. The body is its ONNX, with large weights external."""
+    check = partial(call.gateway.submissions.check_support, await call.read_body(), target, precision)
+    await to_thread.run_sync(check, limiter=call.app.state.submission_threads)
 
 
 @submitting.post("/jobs/{id}/retry", status_code=201, response_model=Job, responses=_REPEATED)

@@ -20,6 +20,12 @@ T = TypeVar("T")
 _WORKER_REQUEST_BYTES = 64 << 20
 
 
+RAW_BODY = {
+    "requestBody": {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
+}
+"""Describes a route that reads its own body."""
+
+
 class Call(Request):
     """A request, as a route gets it."""
 
@@ -45,22 +51,25 @@ class Call(Request):
 
         return await to_thread.run_sync(run)
 
-    async def load_json(self) -> None:
-        """Read a JSON body of bounded size.
-
-        Stricter than FastAPI's own reading, which takes any size, NaN, and text that cannot be encoded again.
-        """
+    async def read_body(self) -> bytes:
+        """Read a body of bounded size."""
         limit = self.gateway.settings.max_request_bytes
-        if self.scope["route"].path.startswith(
-            PREFIX
-        ):  # a limit meant for callers must not make a finished build unreportable
+        # A limit meant for callers must not make a finished build unreportable.
+        if self.scope["route"].path.startswith(PREFIX):
             limit = max(limit, _WORKER_REQUEST_BYTES)
         body = bytearray()
         require_at_most(self.declared_size, limit, "the request", "MAX_REQUEST_BYTES")
         async for chunk in self.stream():
             body += chunk
             require_at_most(len(body), limit, "the request", "MAX_REQUEST_BYTES")
-        self._raw = bytes(body)
+        return bytes(body)
+
+    async def load_json(self) -> None:
+        """Read a JSON body of bounded size.
+
+        Stricter than FastAPI's own reading, which takes any size, NaN, and text that cannot be encoded again.
+        """
+        self._raw = await self.read_body()
         try:
             self._parsed = from_json(self._raw, allow_inf_nan=False)
         except ValueError as error:

@@ -127,7 +127,8 @@ def _check_stamp(onnx_file: OnnxFile, stamp: Stamp) -> None:
     if len(values) != len(stamp.inputs) or not promised <= outputs or not all(map(_agrees, values, stamp.inputs)):
         raise InputError(
             f"the stamp in {onnx_file.path} does not match the graph's inputs and outputs",
-            "the graph was changed after prepare; run enginesmith prepare on it again",
+            "the graph was changed after prepare; "
+            "keep its inputs and outputs as they were, or prepare the source model again",
         )
 
 
@@ -141,3 +142,14 @@ def _agrees(value: ir.Value, spec: InputSpec) -> bool:
             axis == stamped or not isinstance(axis, int) for axis, stamped in zip(declared, spec.shape, strict=True)
         )
     )
+
+
+def with_output_shapes(signature: Signature, model: ir.Model) -> Signature:
+    """The signature of an unstamped model, with the output sizes that follow from its fixed inputs."""
+    shapes = {value.name: declared_shape(value) for value in model.graph.outputs}
+    outputs = []
+    for spec in signature.outputs:
+        shape = shapes[spec.name]
+        sizes = None if shape is None else tuple(axis if isinstance(axis, int) else None for axis in shape)
+        outputs.append(spec.model_copy(update={"shape": sizes}))
+    return signature.model_copy(update={"outputs": tuple(outputs)})

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from pydantic import Field
 
-from enginesmith_shared.analysis.records import MemoryPlan
+from enginesmith_shared.backends import Backend
+from enginesmith_shared.formats.analysis import MemoryPlan
 from enginesmith_shared.formats.records import Record
 from enginesmith_shared.formats.signature import Signature
-from enginesmith_shared.targets import Backend, Precision
+from enginesmith_shared.precisions import Precision
 
 MANIFEST = "manifest.json"
 BUILD_LOG = "build.log"
@@ -62,6 +65,10 @@ class Manifest(Signature):
     model_id: str
     target: str
     precision: Precision
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Every build option, by its field's name. Empty in a bundle of release 0.1."""
+    rewrites: tuple[str, ...] = ()
+    """The rewrites that changed the graph, in order."""
     precision_report: PrecisionReport = PrecisionReport()
     built_by: BuiltBy
     tools: dict[str, str] = Field(default_factory=dict)

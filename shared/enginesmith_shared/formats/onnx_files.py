@@ -13,7 +13,8 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.formats.onnx_outline import read_outline
+from enginesmith_shared.formats.onnx_outline import KEPT_BYTES, read_outline
+from enginesmith_shared.graph.walk import model_nodes, model_values
 from enginesmith_shared.system.files import StrPath, existing_file, inside, sha256_file
 
 EMBEDDED_WEIGHTS_LIMIT = 1_800_000_000
@@ -44,19 +45,37 @@ def load_onnx(path: StrPath, *, weights: bool = True) -> OnnxFile:
     be saved. Memory then does not grow with the weights.
     """
     file = existing_file(path, "ONNX file")
-    try:
-        proto = onnx.load(file, format="protobuf", load_external_data=False) if weights else read_outline(file)
-        if not proto.HasField("graph") or not proto.opset_import or not proto.graph.output:
-            raise DecodeError("it has no graph, opset or outputs")
-        model = ir.serde.deserialize_model(proto)
-    except (DecodeError, ir.serde.SerdeError, ValueError) as error:
-        raise InputError(f"{file} is cut off or is not an ONNX model ({error})", _REMEDY) from error
+    model = read_model(file, weights=weights)
     external = {}
     for tensor in _tensors(model):
         if isinstance(tensor, ir.ExternalTensor) and (weights or str(tensor.location) != file.name):
             tensor.base_dir = file.absolute().parent
             external[str(tensor.location)] = _external_file(file, tensor)
     return OnnxFile(file, model, external)
+
+
+def read_model(file: Path, *, weights: bool) -> ir.Model:
+    """Parse a model without looking for its external files, so that the weights in those cannot be read."""
+    try:
+        proto = onnx.load(file, format="protobuf", load_external_data=False) if weights else read_outline(file)
+        if not proto.HasField("graph") or not proto.opset_import or not proto.graph.output:
+            raise DecodeError("it has no graph, opset or outputs")
+        return ir.serde.deserialize_model(proto)
+    except (DecodeError, ir.serde.SerdeError, ValueError) as error:
+        raise InputError(f"{file} is cut off or is not an ONNX model ({error})", _REMEDY) from error
+
+
+def outline_bytes(model: ir.Model, metadata: Mapping[str, str]) -> bytes:
+    """A model that was loaded with `weights=False`, as a small file: its graph, and only this metadata."""
+    outline = model.clone()
+    outline.doc_string = None
+    outline.metadata_props.clear()
+    outline.metadata_props.update(metadata)
+    for value in model_values(outline):
+        tensor = value.const_value
+        if isinstance(tensor, ir.ExternalTensor) and tensor.base_dir and tensor.nbytes <= KEPT_BYTES:
+            (value.const_value,) = ir.external_data.convert_tensors_from_external([tensor])
+    return bytes(ir.serde.serialize_model(outline).SerializeToString())
 
 
 def save_onnx(model: ir.Model, path: Path, *, external: bool | None = None) -> None:
@@ -68,30 +87,18 @@ def save_onnx(model: ir.Model, path: Path, *, external: bool | None = None) -> N
         )
     if external:
         data = f"{path.name}.data"
-        ir.save(model, path, "protobuf", external_data=data, size_threshold_bytes=4096, convert_attributes=True)
+        ir.save(model, path, "protobuf", external_data=data, size_threshold_bytes=KEPT_BYTES, convert_attributes=True)
         return
     if any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors):
         _embed(model)
     ir.save(model, path, "protobuf")
 
 
-def _owners(model: ir.Model) -> list[ir.Graph | ir.Function]:
-    return [model.graph, *model.functions.values()]
-
-
-def _nodes(model: ir.Model) -> Iterator[ir.Node]:
-    for owner in _owners(model):
-        yield from ir.traversal.RecursiveGraphIterator(owner)
-
-
 def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
-    graphs = [
-        model.graph,
-        *(graph for owner in _owners(model) for graph in owner.subgraphs()),
-    ]
-    for graph in graphs:
-        yield from (value.const_value for value in graph.initializers.values() if value.const_value is not None)
-    for node in _nodes(model):
+    for value in model_values(model):
+        if value.is_initializer() and value.const_value is not None:
+            yield value.const_value
+    for node in model_nodes(model):
         for attribute in node.attributes.values():
             if attribute.type == ir.AttributeType.TENSOR and attribute.value is not None:
                 yield attribute.value
@@ -101,7 +108,7 @@ def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
 
 def _embed(model: ir.Model) -> None:
     ir.external_data.load_to_model(model)
-    for node in _nodes(model):
+    for node in model_nodes(model):
         for name, attribute in list(node.attributes.items()):
             if isinstance(attribute.value, ir.ExternalTensor):
                 (tensor,) = ir.external_data.convert_tensors_from_external([attribute.value])

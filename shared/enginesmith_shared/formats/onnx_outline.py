@@ -13,7 +13,7 @@ from typing import BinaryIO
 import onnx
 from google.protobuf.message import DecodeError
 
-_KEPT_BYTES = 4096  # shapes, axes and scalars, which shape inference reads
+KEPT_BYTES = 4096  # shapes, axes and scalars, which shape inference reads
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
 _TENSOR_DATA = {4, 5, 7, 10, 11}  # float, int32, int64, double and uint64 data
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
@@ -29,7 +29,7 @@ def read_outline(path: Path) -> onnx.ModelProto:
                 continue
             model.graph.SetInParent()
             for graph_number, field_start, field_body, field_end in _fields(file, body, end):
-                if graph_number == _INITIALIZER and field_end - field_body > _KEPT_BYTES:
+                if graph_number == _INITIALIZER and field_end - field_body > KEPT_BYTES:
                     _read_tensor(file, field_body, field_end, model.graph.initializer.add(), path.name)
                 else:
                     model.graph.MergeFromString(_read(file, field_start, field_end))

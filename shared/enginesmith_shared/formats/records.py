@@ -9,6 +9,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from enginesmith_shared.errors import FormatVersionError, InputError
 
+FORMAT_VERSIONS = (1,)
+"""Those of stamps, samples and bundles that this release reads."""
+
 
 class Record(BaseModel):
     """The base of every JSON record.

@@ -24,4 +24,4 @@ def write_stamp(metadata: MutableMapping[str, str], stamp: Stamp) -> None:
 def read_stamp(metadata: Mapping[str, str], source: str = "the ONNX") -> Stamp | None:
     if STAMP_KEY not in metadata:
         return None
-    return parse_record(Stamp, metadata[STAMP_KEY], f"the stamp in {source}", "run enginesmith prepare again")
+    return parse_record(Stamp, metadata[STAMP_KEY], f"the stamp in {source}", "prepare the source model again")

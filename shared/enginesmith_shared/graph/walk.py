@@ -2,37 +2,37 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
-from enginesmith_shared.analysis.records import NodeRef
+from enginesmith_shared.formats.analysis import NodeRef
+from enginesmith_shared.formats.npz import Array
 
 MODULE_KEY = "enginesmith.module"
+_STANDARD = ("", "ai.onnx")
 SHAPE_READERS = ("Shape", "Size")
 RANDOM = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
 
 
-def flat_copy(model: ir.Model, keep: Callable[[str, str], bool]) -> ir.Model:
-    """A sorted copy that shares the weights, with its functions inlined but for the (domain, name) to `keep`.
+def op_of(node: ir.Node | None) -> str:
+    """The op type of one of ONNX's own operators, and "" for any other node or for none."""
+    return node.op_type if node is not None and node.domain in _STANDARD else ""
 
-    Raises `ValueError` for a graph that has a cycle, or reads a tensor that nothing makes.
-    """
-    try:
-        copy = model.clone()
-    except RuntimeError:  # cloning needs sorted nodes; a trip through protobuf does not
-        copy = ir.serde.deserialize_model(ir.serde.serialize_model(model))
-        _require_producers(copy)
-    copy.graph.sort()
-    if copy.functions:
-        # A function that cannot be inlined stays a call.
-        with contextlib.suppress(ValueError, ir.passes.PassError, ir.passes.PreconditionError):
-            InlinePass(lambda function: not keep(function.domain, function.name))(copy)
-    return copy
+
+def inputs_of(node: ir.Node) -> list[ir.Value]:
+    """A node's inputs, without the optional ones that are left out."""
+    return [value for value in node.inputs if value is not None]
+
+
+def constant_of(value: ir.Value | None) -> Array | None:
+    """The contents of an initializer or a Constant. None for any other value, or a weight that was not loaded."""
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    if tensor is None or (isinstance(tensor, ir.ExternalTensor) and not tensor.base_dir):
+        return None
+    return tensor.numpy()
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
@@ -53,9 +53,25 @@ def all_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
         yield node
 
 
+def model_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    """Every node of the graph, its subgraphs and the model's functions."""
+    yield from model.graph.all_nodes()
+    for function in model.functions.values():
+        yield from function.all_nodes()
+
+
+def model_values(model: ir.Model) -> Iterator[ir.Value]:
+    """Every input, initializer and node output, each once, in subgraphs and functions too."""
+    for graph in (*model.graphs(), *(body for function in model.functions.values() for body in function.subgraphs())):
+        yield from (value for value in graph.inputs if not value.is_initializer())
+        yield from graph.initializers.values()
+    for node in model_nodes(model):
+        yield from node.outputs
+
+
 def operands(node: ir.Node) -> list[ir.Value]:
     """What a node reads: its inputs, and whatever its subgraphs take from the graphs around them."""
-    values = [value for value in node.inputs if value is not None]
+    values = inputs_of(node)
     for body in subgraphs(node):
         used = [*(value for inner in body for value in operands(inner)), *body.outputs]
         values.extend(value for value in used if value.graph is not body)
@@ -77,36 +93,29 @@ def data_tensors(graph: ir.Graph, *, through_shapes: bool = False) -> set[ir.Val
     """The tensors whose values depend on those of the inputs, or with `through_shapes` on their sizes too."""
     found = {value for each in (graph, *graph.subgraphs()) for value in each.inputs if not value.is_initializer()}
     for node in all_nodes(graph):
-        op_type = standard_op(node)
+        op_type = op_of(node)
         reads_values = through_shapes or op_type not in SHAPE_READERS
         if op_type in RANDOM or (reads_values and not found.isdisjoint(operands(node))):
             found.update(node.outputs)
     return found
 
 
-def standard_op(node: ir.Node) -> str | None:
-    """The op type, for an operator of the standard domain."""
-    return node.op_type if node.domain in ("", "ai.onnx") else None
-
-
 def opset_of(model: ir.Model, domain: str = "") -> int:
-    names = ("", "ai.onnx") if domain in ("", "ai.onnx") else (domain,)
+    names = _STANDARD if domain in _STANDARD else (domain,)
     return next((model.opset_imports[name] for name in names if name in model.opset_imports), 1)
 
 
 def node_ref(node: ir.Node) -> NodeRef:
     return NodeRef(
         name=node.name or next((f"the node that makes {value.name}" for value in node.outputs if value.name), "?"),
-        op_type=standard_op(node) or f"{node.domain}::{node.op_type}",
+        op_type=op_of(node) or f"{node.domain}::{node.op_type}",
         module=node.metadata_props.get(MODULE_KEY) or None,
     )
 
 
-def _require_producers(model: ir.Model) -> None:
-    for node in all_nodes(model.graph):
-        for value in node.inputs:
-            if value is not None and value.graph is None:
-                raise ValueError(f"{node_ref(node)} reads {value.name}, which nothing in the graph makes")
-    for value in model.graph.outputs:
-        if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
-            raise ValueError(f"nothing in the graph makes the output {value.name}")
+def values_of(graph: ir.Graph) -> Iterator[ir.Value]:
+    """Inputs, initializers and node outputs, each once, without those of subgraphs."""
+    yield from (value for value in graph.inputs if not value.is_initializer())
+    yield from graph.initializers.values()
+    for node in graph:
+        yield from (value for value in node.outputs if value.name)

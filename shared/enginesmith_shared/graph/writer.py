@@ -18,11 +18,10 @@ _PREDICATES = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 class Writer:
     """Collects nodes. Each is named after the place given to `begin` and carries its metadata."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "", metadata: Mapping[str, str] | None = None) -> None:
         self._nodes: list[ir.Node] = []
         self._count = 0
-        self._prefix = ""
-        self._metadata: Mapping[str, str] = {}
+        self.begin(prefix, metadata or {})
 
     def begin(self, prefix: str, metadata: Mapping[str, str]) -> None:
         self._prefix, self._metadata = prefix, metadata
@@ -71,6 +70,13 @@ class Tensor:
     def dtype(self) -> ir.DataType:
         assert self.value.dtype is not None, f"{self.value.name} has no type"
         return self.value.dtype
+
+    @property
+    def node(self) -> ir.Node:
+        """The node that makes it."""
+        producer = self.value.producer()
+        assert producer is not None, f"{self.value.name} is an input or a weight"
+        return producer
 
     def op(self, op_type: str, *others: Tensor | None, dtype: ir.DataType | None = None, **attributes: Any) -> Tensor:
         """Apply an operator that has one output, with this tensor as its first input."""
@@ -163,6 +169,12 @@ class Tensor:
     def put(self, indices: Tensor, updates: Tensor) -> Tensor:
         """A copy with `updates` written along axis 0. Where an index repeats, any one of its updates wins."""
         return self.op("ScatterElements", indices, updates, axis=0)
+
+
+def operands_of(node: ir.Node) -> list[Tensor]:
+    """The node's inputs, for writing its replacement. The new nodes take its name as a prefix, and its metadata."""
+    writer = Writer(node.name or str(node.outputs[0].name), node.metadata_props)
+    return [Tensor(writer, value) for value in node.inputs if value is not None]
 
 
 Operand: TypeAlias = "Tensor | ArrayLike"

@@ -29,7 +29,13 @@ _FIRST_ANSWER_SECONDS = 15.0
 _CONNECT_SECONDS = 5.0
 _LOOPBACK = re.compile(r"localhost|127(\.[0-9]+){3}|::1")
 _PASSING_STATUSES = (408, 500, 502, 503, 504)
-_BUILD_REFUSALS = ("no_worker", "memory_exceeded")
+_BUILD_REFUSALS = (
+    "no_worker",
+    "memory_exceeded",
+    "unsupported_operator",
+    "unsupported_option",
+    "unsupported_precision",
+)
 _ADDRESS_HINT = "check --server or ENGINESMITH_SERVER, and that enginesmith serve is running there"
 
 

@@ -5,6 +5,7 @@ PUT  /blobs/{sha256}            stream the bytes
 POST /blobs/{sha256}/upload     UploadRequest -> UploadTicket: where to PUT, which for S3 is a presigned address
 POST /blobs/{sha256}/complete   after a presigned PUT: the gateway checks the hash and only then stores the blob
 POST /blobs/{sha256}/check      a download did not match its name: hash the stored blob, and drop it if damaged
+POST /support                   ?target= &precision=, and a model without its weights: 204 if it can be built
 POST /jobs                      JobRequest -> Job; a repeated `Idempotency-Key` header returns the same job
 GET  /jobs                      ?state= &target= &q= &limit= &cursor= -> JobPage, newest first
 GET  /jobs/{id}                 -> Job, with an ETag; with `If-None-Match` and ?wait=SECONDS, a long poll
@@ -20,6 +21,7 @@ GET  /overview                  -> Overview
 
 from __future__ import annotations
 
+import json
 from datetime import datetime
 from enum import Enum
 from typing import Annotated
@@ -30,9 +32,9 @@ from enginesmith_shared.formats.captures import CaptureReport
 from enginesmith_shared.formats.manifest import Manifest
 from enginesmith_shared.formats.records import Record
 from enginesmith_shared.formats.signature import InputRange
-from enginesmith_shared.targets import Precision
+from enginesmith_shared.precisions import Precision
+from enginesmith_shared.protocol.specs import SPECS, BuildSpec, JobSpec, Sha256, kind_of
 
-Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 ByteCount = Annotated[int, Field(ge=0, lt=2**62)]
 Label = Annotated[str, Field(min_length=1, max_length=300, pattern=r"^[^\x00-\x1f]*$")]
 MAX_WAIT_SECONDS = 60
@@ -80,26 +82,10 @@ class UploadTicket(Record):
     headers: dict[str, str] = Field(default_factory=dict)
 
 
-class BuildOptions(Record):
-    target: str
-    precision: Precision = "fp32"
-    keep_fp32: tuple[str, ...] = ()
-    benchmark: bool = True
-    profile_layers: bool = True
-    keep_onnx: bool = False
+class AnyJobRequest(JobSpec, RequestBody):
+    """A spec, and how its job is queued."""
 
-
-class BuildSpec(BuildOptions):
-    """Everything that decides what is built."""
-
-    onnx: Sha256
-    external_data: dict[str, Sha256] = Field(default_factory=dict)
-    """External weight files, by the location that the ONNX gives them."""
-    npz: Sha256 | None = None
-
-
-class JobRequest(BuildSpec, RequestBody):
-    model_config = ConfigDict(extra="forbid")  # an option that was ignored would build the wrong engine
+    model_config = ConfigDict(extra="forbid", defer_build=False)
 
     name: str | None = Field(default=None, max_length=1000)
     priority: int = Field(default=5, ge=0, le=9)
@@ -116,6 +102,26 @@ class JobRequest(BuildSpec, RequestBody):
     @classmethod
     def _any_case(cls, precision: object) -> object:
         return precision.strip().lower() if isinstance(precision, str) else precision
+
+    def spec(self) -> JobSpec:
+        spec = SPECS[self.kind]
+        return spec(**{name: getattr(self, name) for name in spec.model_fields})
+
+
+class JobRequest(BuildSpec, AnyJobRequest):
+    model_config = AnyJobRequest.model_config
+
+
+REQUESTS: dict[str, type[AnyJobRequest]] = {
+    kind: JobRequest if spec is BuildSpec else type(f"{kind.title()}Request", (spec, AnyJobRequest), {})
+    for kind, spec in SPECS.items()
+}
+"""The body that submits each kind of job."""
+
+
+def parse_request(text: str) -> AnyJobRequest:
+    fields = json.loads(text)
+    return REQUESTS[kind_of(fields)].model_validate(fields)
 
 
 class JobError(Record):
@@ -191,6 +197,8 @@ class WorkerTarget(Record):
     device: str
     memory_bytes: ByteCount | None = None
     """Of the device that will run the engine; None where the worker builds without it."""
+    features: tuple[Label, ...] | None = None
+    """The job kinds, options, precisions, formats and rewrites that it knows. A builder leaves it to the worker."""
 
 
 class WorkerInfo(Record):

@@ -12,19 +12,13 @@ Workers upload, and report damage, through the public `/v1/blobs` routes.
 
 from __future__ import annotations
 
+from typing import Any
+
 from pydantic import Field
 
 from enginesmith_shared.formats.records import Record
-from enginesmith_shared.protocol.rest import (
-    Artifact,
-    BuildSpec,
-    JobError,
-    JobReport,
-    Label,
-    RequestBody,
-    Sha256,
-    WorkerTarget,
-)
+from enginesmith_shared.protocol.rest import Artifact, JobError, JobReport, Label, RequestBody, WorkerTarget
+from enginesmith_shared.protocol.specs import Sha256
 
 PROTOCOL_VERSION = 1
 PREFIX = f"/internal/v{PROTOCOL_VERSION}"
@@ -57,7 +51,8 @@ class Lease(Record):
     job_id: str
     attempt: int
     lease_seconds: float
-    spec: BuildSpec
+    spec: dict[str, Any]
+    """For `parse_spec`, so that a worker can report what it does not know of it."""
     timing_cache: Sha256 | None = None
 
 

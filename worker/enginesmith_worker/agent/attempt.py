@@ -1,4 +1,4 @@
-"""One attempt at a build: fetch the inputs, run the child, and hand the result to the gateway."""
+"""One attempt at a job: fetch the inputs, run the child, and hand the result to the gateway."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ from typing import Any
 from enginesmith_shared.errors import EnginesmithError, InputError
 from enginesmith_shared.protocol.blobs import Blob, DamagedBlobError, upload
 from enginesmith_shared.protocol.connection import Connection
-from enginesmith_shared.protocol.rest import Artifact, BuildOptions, JobError
+from enginesmith_shared.protocol.rest import Artifact, JobError
+from enginesmith_shared.protocol.specs import JobSpec, parse_spec
 from enginesmith_shared.system.files import inside
 from enginesmith_worker.agent.blob_cache import BlobCache
 from enginesmith_worker.agent.lease import HeldLease
 from enginesmith_worker.agent.workspace import Workspace
-from enginesmith_worker.build_request import BuildRequest
 from enginesmith_worker.isolation.messages import ChildRequest, disk_error
 from enginesmith_worker.isolation.supervisor import Supervisor
+from enginesmith_worker.jobs.task import JobTask
 
 log = logging.getLogger("enginesmith.worker")
 
@@ -40,7 +41,7 @@ class Attempts:
 
         Returns whether the build failed in a way that may be this worker's fault.
         """
-        about = {"job_id": held.lease.job_id, "attempt": held.lease.attempt, "target": held.lease.spec.target}
+        about = {"job_id": held.lease.job_id, "attempt": held.lease.attempt, "target": held.lease.spec["target"]}
         log.info("build started", extra=about)
         with ExitStack() as files:
             outcome = self._outcome(held, files)
@@ -55,8 +56,12 @@ class Attempts:
 
     def _outcome(self, held: HeldLease, files: ExitStack) -> Outcome:
         try:
+            spec = parse_spec(held.lease.spec)
+        except InputError as error:  # the gateway should have chosen another worker, and may yet
+            return {"error": JobError(code=error.code, message=error.message, hint=error.hint), "retry": True}
+        try:
             folder = files.enter_context(self.workspace.build_folder())
-            return self._build(held, self._fetch(held, folder, files))
+            return self._build(held, self._fetch(held, spec, folder, files))
         except DamagedBlobError as error:
             message = f"an input of the job is damaged or gone: {error.message}"
             return {"error": JobError(code="input_lost", message=message, hint="compile again, which uploads it anew")}
@@ -68,42 +73,33 @@ class Attempts:
             self.blobs.clear()  # the next attempt may then have room
             return {"error": disk_error(error), "retry": True}
 
-    def _fetch(self, held: HeldLease, folder: Path, files: ExitStack) -> BuildRequest:
+    def _fetch(self, held: HeldLease, spec: JobSpec, folder: Path, files: ExitStack) -> JobTask:
         def fetch(sha256: str, path: Path) -> Path:
             files.enter_context(self.blobs.checked_out(sha256, path, held.stop))
             return path
 
         held.set_stage("fetching inputs")
-        spec, inputs = held.lease.spec, folder / "inputs"
-        weights = {inside(inputs, location, "the job"): sha256 for location, sha256 in spec.external_data.items()}
-        for path, sha256 in weights.items():
-            fetch(sha256, path)
-        onnx = inputs / (f"{spec.onnx}.onnx" if (inputs / "model.onnx").exists() else "model.onnx")
+        inputs = folder / "inputs"
+        for path, sha256 in spec.blobs().items():
+            fetch(sha256, inside(inputs, path, "the job"))
         timing_cache = folder / "timing.cache"
         if held.lease.timing_cache:
             with suppress(DamagedBlobError):  # it only saves time
                 shutil.copyfile(fetch(held.lease.timing_cache, folder / "shared.cache"), timing_cache)
-        return BuildRequest(
-            onnx=fetch(spec.onnx, onnx),
-            npz=fetch(spec.npz, folder / "samples.npz") if spec.npz else None,
-            options=BuildOptions(**{name: getattr(spec, name) for name in BuildOptions.model_fields}),
-            output=folder / "bundle.tgz",
-            timing_cache=timing_cache,
-            gpu=self.gpu,
-        )
+        return JobTask(spec=spec, inputs=inputs, output=folder / "bundle.tgz", timing_cache=timing_cache, gpu=self.gpu)
 
-    def _build(self, held: HeldLease, request: BuildRequest) -> Outcome:
-        ended = self.supervisor.run(ChildRequest(build=request), held.stop, held.add_line, held.set_stage)
+    def _build(self, held: HeldLease, task: JobTask) -> Outcome:
+        ended = self.supervisor.run(ChildRequest(task=task), held.stop, held.add_line, held.set_stage)
         if ended.error:
-            message = ended.error.message.replace(f"{request.onnx.parent}/", "")
-            message = message.replace(f"{request.output.parent}/", "")
+            message = ended.error.message.replace(f"{task.inputs}/", "")
+            message = message.replace(f"{task.output.parent}/", "")
             return {"error": ended.error.model_copy(update={"message": message}), "retry": ended.retry}
         held.set_stage("storing the bundle")
-        bundle = self._store(held, request.output)
+        bundle = self._store(held, task.output)
         outcome: Outcome = {"artifact": Artifact(sha256=bundle.sha256, size=bundle.size), "report": ended.report}
-        if request.timing_cache and request.timing_cache.exists():
+        if task.timing_cache.exists():
             with suppress(EnginesmithError):
-                outcome["timing_cache"] = self._store(held, request.timing_cache).sha256
+                outcome["timing_cache"] = self._store(held, task.timing_cache).sha256
         return outcome
 
     def _store(self, held: HeldLease, path: Path) -> Blob:

@@ -13,6 +13,7 @@ from enginesmith_shared.errors import EnginesmithError, InputError, ServiceError
 from enginesmith_shared.protocol.connection import Connection
 from enginesmith_shared.protocol.rest import WorkerTarget
 from enginesmith_shared.protocol.workers import PREFIX, Announcement, Claim, Lease, Terms
+from enginesmith_shared.targets import parse_target
 from enginesmith_worker.agent import celery_app
 from enginesmith_worker.agent.attempt import Attempts
 from enginesmith_worker.agent.blob_cache import BlobCache
@@ -161,12 +162,12 @@ class Worker:
 
     def _build_next(self) -> bool:
         with ExitStack() as locks:
-            if self._attempts.gpu is not None and any(each.target != "cpu" for each in self._targets):
+            if self._attempts.gpu is not None and any(parse_target(each.target).info.on_gpu for each in self._targets):
                 locks.enter_context(gpu_lock(self._settings.lock_folder, self._attempts.gpu, self._draining))
             held = None if self._draining.is_set() else self._claim()
             if held is None:
                 return False
-            if held.lease.spec.target == "cpu":
+            if not parse_target(held.lease.spec["target"]).info.on_gpu:
                 locks.close()
             self._held = held
             if self._aborted.is_set():

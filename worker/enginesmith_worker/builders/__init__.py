@@ -1,19 +1,34 @@
-"""The backends that turn a graph into an engine."""
+"""The backends that turn a graph into an engine. A plug-in needs only the names in `__all__`."""
 
 from __future__ import annotations
 
-import importlib
 from contextlib import suppress
 
-from enginesmith_shared import analysis
-from enginesmith_shared.errors import EnginesmithError
+from enginesmith_shared.backends import Backend
+from enginesmith_shared.errors import BuildError, EnginesmithError, InputError
+from enginesmith_shared.formats.manifest import BuiltBy, MemoryFigures
+from enginesmith_shared.options import OPTIONS
+from enginesmith_shared.protocol.features import ANY_OPERATOR, features
 from enginesmith_shared.protocol.rest import WorkerTarget
-from enginesmith_shared.targets import Backend
 from enginesmith_worker.builders.base import Builder, BuildTask, Built
 from enginesmith_worker.builders.cpu import CpuBuilder
 from enginesmith_worker.builders.trt.builder import TensorRTBuilder
 
-__all__ = ["BuildTask", "Builder", "Built", "builder_for", "local_targets", "preload", "register_builder"]
+__all__ = [
+    "BuildError",
+    "BuildTask",
+    "Builder",
+    "Built",
+    "BuiltBy",
+    "EnginesmithError",
+    "InputError",
+    "MemoryFigures",
+    "WorkerTarget",
+    "builder_for",
+    "local_targets",
+    "preload",
+    "register_builder",
+]
 
 _builders: dict[Backend, Builder] = {
     "cpu": CpuBuilder(),
@@ -32,19 +47,18 @@ def builder_for(backend: Backend) -> Builder:
 
 
 def local_targets(gpu: int | None) -> list[WorkerTarget]:
-    """What the installed backends build for with that GPU, or with none."""
+    """What the installed backends build for with that GPU, or with none, each with its builder's features."""
     targets = []
     for builder in _builders.values():
+        options = [name for name, option in OPTIONS.items() if not option.backends or name in builder.options]
+        known = (*features("option", options), *([ANY_OPERATOR] if builder.takes_any_operator else []))
         with suppress(EnginesmithError):
-            targets += builder.targets(gpu)
+            targets += [each.model_copy(update={"features": known}) for each in builder.targets(gpu)]
     return targets
 
 
 def preload() -> None:
-    """Import what a build needs, so that a child started ahead of its job does not make the job wait."""
-    for module in ("enginesmith_worker.jobs.build.bundle", "enginesmith_shared.analysis.memory.plan"):
-        importlib.import_module(module)
-    analysis.shape_fn("", "Relu")  # the first look-up loads every operator's functions
+    """Import the installed backends' libraries, so that a child started ahead of its job does not make the job wait."""
     for builder in _builders.values():
         with suppress(EnginesmithError):
             builder.preload()

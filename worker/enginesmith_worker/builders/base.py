@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from enginesmith_shared.errors import BuildError
 from enginesmith_shared.formats.manifest import BuiltBy, MemoryFigures
 from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.options import OPTIONS, BuildOptions, flag_of
 from enginesmith_shared.protocol.rest import WorkerTarget
 from enginesmith_shared.targets import Target
 
@@ -26,6 +28,8 @@ class BuildTask:
     timing_cache: Path | None = None
     gpu: int | None = None
     on_stage: Callable[[str], None] = lambda text: None
+    options: BuildOptions | None = None
+    """Always given by a worker. The builder applies those that it lists in `Builder.options`."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,19 @@ class Built:
 
 
 class Builder(ABC):
+    options: Collection[str] = ()
+    """The builder options that it applies. A job that has another is never given to it."""
+    takes_any_operator = True
+    """Whether it is given models that the tables of unsupported operators refuse."""
+
+    def require_options(self, options: BuildOptions) -> None:
+        """Raise `BuildError` for an option that this builder would ignore."""
+        for name in options.given():
+            if OPTIONS[name].backends and name not in self.options:
+                raise BuildError(
+                    f"this worker's builder does not apply {flag_of(name)}", "leave it out", code="unsupported_option"
+                )
+
     @abstractmethod
     def preload(self) -> None:
         """Import what a build needs, without initialising CUDA. Raises `EnginesmithError` if it is not installed."""

@@ -1,7 +1,7 @@
 """The process that forks the children, and the children themselves.
 
 The parent imports the builders once and then only forks: it never builds and never initialises CUDA. So every child
-starts within milliseconds and from the same clean state. Orders come on standard input, whose end means that the
+starts within milliseconds and from the same clean state. Requests come on standard input, whose end means that the
 worker is gone. Whatever is printed becomes the job's log.
 """
 
@@ -23,7 +23,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from enginesmith_shared.errors import EnginesmithError, InputError, MissingExtraError
+from enginesmith_shared.formats.records import FORMAT_VERSIONS
+from enginesmith_shared.precisions import PRECISIONS
+from enginesmith_shared.protocol.features import features
 from enginesmith_shared.protocol.rest import JobError
+from enginesmith_shared.rewrites.order import REWRITES
 from enginesmith_worker.isolation.messages import ChildMessage, ChildRequest, disk_error
 
 PLUGIN_GROUP = "enginesmith.builders"
@@ -44,12 +48,15 @@ def main() -> NoReturn:
 
 
 def _load(plugins: list[str]) -> None:
+    from enginesmith_shared.analysis.dispatch import shape_fn
     from enginesmith_worker import builders
 
     for entry in entry_points(group=PLUGIN_GROUP):
         entry.load()
     for module in plugins:
         importlib.import_module(module)
+    importlib.import_module("enginesmith_worker.jobs.handlers")
+    shape_fn("", "Relu")  # the first look-up loads every operator's functions
     builders.preload()
 
 
@@ -91,14 +98,16 @@ def _detach() -> None:
 
 
 def _outcome(request: ChildRequest, events: int) -> ChildMessage:
-    from enginesmith_worker.jobs.build import bundle as build
+    from enginesmith_worker.jobs.handlers import HANDLERS
 
     try:
-        if request.build is None:
+        if request.task is None:
             return _detect(request.gpu)
-        os.chdir(request.build.output.parent)
+        os.chdir(request.task.output.parent)
         return ChildMessage(
-            report=build.build_bundle(request.build, lambda stage: _emit(events, ChildMessage(stage=stage)))
+            report=HANDLERS[request.task.spec.kind](
+                request.task, lambda stage: _emit(events, ChildMessage(stage=stage))
+            )
         )
     except EnginesmithError as error:
         machines_fault = isinstance(error, MissingExtraError) or isinstance(error.__cause__, OSError)
@@ -113,6 +122,7 @@ def _outcome(request: ChildRequest, events: int) -> ChildMessage:
 def _detect(gpu: int | None) -> ChildMessage:
     from enginesmith_runtime import devices
     from enginesmith_worker import builders
+    from enginesmith_worker.jobs.handlers import HANDLERS
 
     found = {each.index: each.name for each in devices.find_gpus()}
     if gpu is None:
@@ -120,7 +130,17 @@ def _detect(gpu: int | None) -> ChildMessage:
     elif gpu not in found:
         listing = ", ".join(f"{index} ({name})" for index, name in found.items()) or "none"
         raise InputError(f"there is no GPU {gpu}; this machine has {listing}", "enginesmith doctor says what was found")
-    return ChildMessage(targets=tuple(builders.local_targets(gpu)), gpu=gpu)
+    common = (
+        features("kind", HANDLERS)
+        | features("precision", PRECISIONS)
+        | features("format", FORMAT_VERSIONS)
+        | features("rewrite", REWRITES)
+    )
+    targets = [
+        each.model_copy(update={"features": tuple(sorted(common.union(each.features or ())))})
+        for each in builders.local_targets(gpu)
+    ]
+    return ChildMessage(targets=tuple(targets), gpu=gpu)
 
 
 def _emit(events: int, message: ChildMessage) -> None:

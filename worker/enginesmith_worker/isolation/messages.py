@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from enginesmith_shared.formats.records import Record
 from enginesmith_shared.protocol.rest import JobError, JobReport, WorkerTarget
-from enginesmith_worker.build_request import BuildRequest
+from enginesmith_worker.jobs.task import JobTask
 
 
 class ChildRequest(Record):
-    """Asks for one child. With no `build`, the child reports what this machine can build for."""
+    """Asks for one child. With no `task`, the child reports what this machine can build for."""
 
-    build: BuildRequest | None = None
+    task: JobTask | None = None
     gpu: int | None = None
     """The GPU to detect targets with; None for the first, if there is one."""
 

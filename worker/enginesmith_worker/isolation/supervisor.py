@@ -67,7 +67,7 @@ class Supervisor:
             elif message:
                 outcome = outcome or message
             exceeded = None
-            if pid and request.build and time.monotonic() - checked >= _LIMITS_SECONDS:
+            if pid and request.task and time.monotonic() - checked >= _LIMITS_SECONDS:
                 checked = time.monotonic()
                 exceeded = self._limit_exceeded(pid, checked - started)
             if exceeded or stop.is_set():

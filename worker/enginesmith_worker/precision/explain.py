@@ -1,4 +1,4 @@
-"""Finding where low precision departs from fp32, and the few nodes to keep in fp32 that mend it."""
+"""Finding where low precision departs from fp32, and the few nodes to keep in fp32 that fix it."""
 
 from __future__ import annotations
 
@@ -15,17 +15,21 @@ from enginesmith_shared.formats.manifest import KeptNode
 from enginesmith_shared.formats.onnx_files import load_onnx
 from enginesmith_shared.formats.records import Record
 from enginesmith_shared.formats.samples import Sample
+from enginesmith_shared.graph.edit import sorted_copy
+from enginesmith_shared.graph.walk import MODULE_KEY
+from enginesmith_shared.options import BuildOptions
+from enginesmith_shared.precisions import Precision
+from enginesmith_shared.rewrites.lowering import lower
 from enginesmith_shared.scoring import TOLERANCES, Tolerance
-from enginesmith_shared.targets import Precision
+from enginesmith_shared.targets import Target, parse_target
 from enginesmith_worker.jobs.build.measurement import element_count
-from enginesmith_worker.passes import normalise
-from enginesmith_worker.precision.patterns import MODULE_KEY, matches, patterns_for
+from enginesmith_worker.precision.patterns import matches, patterns_for
 from enginesmith_worker.precision.plan import Plan, plan_precision
 from enginesmith_worker.precision.variants import Failure, Variants, relative_error
 
 _MAX_TRIALS = 48
 _SPARE = 0.5
-"""A mend leaves this share of the tolerance unused: a GPU's kernels round differently from ours."""
+"""A fix leaves this share of the tolerance unused: a GPU's kernels round differently from ours."""
 
 
 class FailedOutput(Record):
@@ -44,7 +48,9 @@ class Departure(Record):
 
 
 class Explanation(Record):
+    target: str
     precision: Precision
+    rewrites: tuple[str, ...]
     passed: bool
     """Whether every output is within verify's tolerance on every sample. If so, there is no failure or departure."""
     samples: int
@@ -52,6 +58,8 @@ class Explanation(Record):
     """What compile keeps by itself, or by the patterns that were given."""
     failure: FailedOutput | None = None
     departure: Departure | None = None
+    fixable: bool = True
+    """False where the target's graph fails even with every node in fp32."""
     keep_fp32: tuple[str, ...] = ()
     """All the patterns to compile with, the given ones first. With them, every sample passes."""
     low_precision_nodes: int
@@ -59,38 +67,44 @@ class Explanation(Record):
     notices: tuple[str, ...] = ()
 
 
-def explain(
-    onnx: Path, npz: Path, precision: Precision, keep_fp32: Sequence[str], on_stage: Callable[[str], None]
-) -> Explanation:
-    """Needs no GPU. The nodes are named and chosen as in a build for any target."""
+def explain(onnx: Path, npz: Path, options: BuildOptions, on_stage: Callable[[str], None]) -> Explanation:
+    """Compare the graph that a build would make with the model as it is. It needs no GPU."""
+    options.require_supported()
     source = load_onnx(onnx)
     resolved = resolve_model(source, npz)
-    model, signature = source.model, resolved.signature
+    signature, precision = resolved.signature, options.precision
     samples = sorted(resolved.samples, key=element_count)
-    normalise(model, signature, "cpu", precision)
+    model, exact = sorted_copy(source.model), source.model
+    lowered = lower(model, parse_target(options.target), precision, signature)
+    lower(exact, Target("cpu"), precision, signature)
     tolerance = TOLERANCES[precision]
     with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:
-        on_stage(f"comparing {precision} with fp32")
-        plan = plan_precision(model, signature, samples, precision, keep_fp32, Path(folder))
-        variants = Variants(model, signature, plan, samples, Path(folder))
+        on_stage(f"comparing {precision} for {options.target} with fp32")
+        plan = plan_precision(model, signature, samples, precision, options.keep_fp32, Path(folder))
+        variants = Variants(exact, model, signature, plan, samples, Path(folder))
         failure = variants.first_failure((), samples, tolerance)
         result = Explanation(
+            target=options.target,
             precision=precision,
+            rewrites=lowered.rewrites,
             passed=failure is None,
             samples=len(samples),
             kept_fp32=plan.kept,
-            keep_fp32=tuple(keep_fp32),
+            keep_fp32=options.keep_fp32,
             low_precision_nodes=len(plan.lowered),
-            notices=(*resolved.notices, *plan.notices),
+            notices=(*resolved.notices, *lowered.notices, *plan.notices),
         )
         if failure is None:
             return result
+        if in_fp32 := variants.first_failure(plan.lowered, samples, tolerance):
+            departure = _first_departure(model, plan, variants, in_fp32, None)
+            return result.model_copy(update={"failure": _describe(in_fp32), "departure": departure, "fixable": False})
         on_stage("looking for the fewest nodes to keep in fp32")
         patterns, kept = _find_fix(model, plan, variants, samples, failure.sample)
         found = {
             "failure": _describe(failure),
             "departure": _first_departure(model, plan, variants, failure, kept),
-            "keep_fp32": (*keep_fp32, *patterns),
+            "keep_fp32": (*options.keep_fp32, *patterns),
             "low_precision_nodes": len(plan.lowered - kept),
         }
         return result.model_copy(update=found)
@@ -147,19 +161,26 @@ def _halves(run: list[str]) -> list[list[str]]:
     return [run[:middle], run[middle:]] if middle else []
 
 
-def _first_departure(model: ir.Model, plan: Plan, variants: Variants, failure: Failure, kept: set[str]) -> Departure:
-    """The first node that is out of tolerance, and that the mend puts right: other errors do not reach the output."""
-    exact, rounded, fixed = (variants.subsamples(names, failure.sample) for names in (plan.lowered, (), kept))
+def _first_departure(
+    model: ir.Model, plan: Plan, variants: Variants, failure: Failure, kept: set[str] | None
+) -> Departure:
+    """The first node that is out of tolerance, and that keeping `kept` fixes: other errors do not reach the output.
+
+    With None, the graph that is all fp32 is searched.
+    """
+    exact = variants.subsamples(None, failure.sample)
+    rounded = variants.subsamples(plan.lowered if kept is None else (), failure.sample)
+    fixed = exact if kept is None else variants.subsamples(kept, failure.sample)
     errors: dict[ir.Node, float] = {}
     for node in model.graph:
-        for name in (str(value.name) for value in node.outputs if value.name in exact):
+        for name in (str(value.name) for value in node.outputs if value.name in exact and value.name in rounded):
             error = relative_error(exact[name], rounded[name])
             if relative_error(exact[name], fixed[name]) < error * _SPARE:
                 errors[node] = max(error, errors.get(node, 0))
     # An output can also fail on a few wild elements, with no tensor out of tolerance as a whole.
     limit = min(TOLERANCES[plan.precision].rel_l2, max(errors.values(), default=0) * _SPARE)
     first = next((node for node, error in errors.items() if error > limit), None)
-    node = first or next(node for node in model.graph if node.name in kept)
+    node = first or next(node for node in model.graph if kept is None or node.name in kept)
     error = errors.get(node, 0.0)
     return Departure(
         node=str(node.name),

@@ -8,19 +8,19 @@ from functools import cache
 import onnx
 import onnx_ir as ir
 
-from enginesmith_shared.targets import Precision
-from enginesmith_worker.passes.structure import inputs_of, subgraphs_of
-from enginesmith_worker.precision.operators import RESIZING, op_of
+from enginesmith_shared.graph.walk import inputs_of, op_of, subgraphs
+from enginesmith_shared.precisions import PRECISIONS
+from enginesmith_worker.precision.operators import RESIZING
 from enginesmith_worker.precision.spans import is_fp32
 
-FLOAT_TYPES: dict[Precision, ir.DataType] = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+FLOAT_TYPES = {name: ir.DataType[info.float_type] for name, info in PRECISIONS.items() if info.float_type}
 _TYPED_BY_THE_MODEL = ("Cast", "DequantizeLinear", "QuantizeLinear")
 
 
 def can_narrow(node: ir.Node, dtype: ir.DataType, opset: int) -> bool:
     """Whether narrowing the node's fp32 inputs is valid ONNX, and narrows its fp32 outputs with them."""
     values = [*inputs_of(node), *(value for value in node.outputs if value.name)]
-    if op_of(node) in ("", *_TYPED_BY_THE_MODEL) or any(subgraphs_of(node)):
+    if op_of(node) in ("", *_TYPED_BY_THE_MODEL) or subgraphs(node):
         return False
     schema = _schema(node.op_type, opset)
     if schema is None or not all(isinstance(value.type, ir.TensorType) for value in values):

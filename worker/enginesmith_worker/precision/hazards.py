@@ -14,9 +14,9 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from enginesmith_worker.passes.structure import inputs_of, values_of
+from enginesmith_shared.graph.walk import inputs_of, op_of, values_of
 from enginesmith_worker.precision import operators as ops
-from enginesmith_worker.precision.operators import constant_of, has_weights, is_square, op_of
+from enginesmith_worker.precision.operators import has_weights, is_square, weight_of
 from enginesmith_worker.precision.sensitive import sensitive_paths
 from enginesmith_worker.precision.spans import Span, Spans, constant_span, is_fp32
 
@@ -162,7 +162,7 @@ class _Finder:
 
     def _smallest_divisor(self, node: ir.Node) -> float:
         """Of a constant divisor, or a stored variance, in which one small element is enough."""
-        if (tensor := constant_of(node.inputs[-1])) is None or tensor.dtype != ir.DataType.FLOAT:
+        if (tensor := weight_of(node.inputs[-1])) is None or tensor.dtype != ir.DataType.FLOAT:
             return math.inf
         epsilon = node.attributes.get_float("epsilon", 1e-5) if node.op_type == "BatchNormalization" else 0.0
         return float(np.abs(tensor.numpy()).min(initial=np.inf)) + epsilon

@@ -15,11 +15,12 @@ from enginesmith_shared.formats.npz import Array
 from enginesmith_shared.formats.onnx_files import save_onnx
 from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.formats.signature import describe_shapes
+from enginesmith_shared.graph.writer import Tensor, Writer
 from enginesmith_shared.system.extras import require
 from enginesmith_worker.onnx_runtime import open_session, plain_reason, session_options
 
-Reducer = Callable[[ir.tape.Tape, ir.Value], Sequence[ir.Value]]
-"""Records the nodes that reduce a value, and returns what to fetch. Nothing, for a value of no interest."""
+Reducer = Callable[[Tensor], Sequence[Tensor]]
+"""Writes the nodes that reduce a value, and returns what to fetch. Nothing, for a value of no interest."""
 Readings = Mapping[str, Sequence[Array]]
 """What was fetched, by the name of the reduced value."""
 
@@ -58,18 +59,16 @@ def _instrument(model: ir.Model, reducer: Reducer) -> dict[str, list[str]]:
     graph = model.graph
     fetched = {}
     for value in [*graph_inputs(model), *(value for node in graph for value in node.outputs if value.name)]:
-        tape = ir.tape.Tape()
-        results = reducer(tape, value)
+        writer = Writer(f"{value.name}__reduced")
+        results = [each.value for each in reducer(Tensor(writer, value))]
         if not results:
             continue
-        for number, node in enumerate(tape.nodes):
-            node.name = node.outputs[0].name = f"{value.name}__reduced{number}"
         if producer := value.producer():
-            graph.insert_after(producer, tape.nodes)
+            graph.insert_after(producer, writer.take())
         elif len(graph):
-            graph.insert_before(graph[0], tape.nodes)
+            graph.insert_before(graph[0], writer.take())
         else:
-            graph.extend(tape.nodes)
+            graph.extend(writer.take())
         graph.outputs.extend(results)
         fetched[str(value.name)] = [str(result.name) for result in results]
     return fetched

@@ -13,8 +13,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from enginesmith_shared.graph.walk import op_of
 from enginesmith_shared.system.extras import require
-from enginesmith_worker.precision.operators import constant_of, op_of
+from enginesmith_worker.precision.operators import weight_of
 from enginesmith_worker.precision.spans import Spans, is_fp32
 
 _OPSET = 13
@@ -24,8 +25,8 @@ def can_quantise(node: ir.Node) -> bool:
     """Whether it applies constant fp32 weights to an activation."""
     if op_of(node) not in ("Conv", "ConvTranspose", "Gemm", "MatMul") or not all(map(is_fp32, node.inputs[:2])):
         return False
-    weight = constant_of(node.inputs[1])
-    if weight is None or weight.size == 0 or constant_of(node.inputs[0]) is not None:
+    weight = weight_of(node.inputs[1])
+    if weight is None or weight.size == 0 or weight_of(node.inputs[0]) is not None:
         return False
     return node.op_type != "MatMul" or len(weight.shape) == 2
 
@@ -70,7 +71,7 @@ def _activation(node: ir.Node) -> ir.Value:
 def _quantised_alone(node: ir.Node, peak: float) -> onnx.GraphProto:
     """The quantiser's rewriting of `y = node(x, w)`."""
     library = require("onnxruntime.quantization", "cpu")
-    weight = constant_of(node.inputs[1])
+    weight = weight_of(node.inputs[1])
     assert weight is not None
     x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in "xy")
     alone = onnx.helper.make_node(node.op_type, ["x", "w"], ["y"], "node")

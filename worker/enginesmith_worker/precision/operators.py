@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from enginesmith_worker.passes.structure import inputs_of, is_standard
+from enginesmith_shared.graph.walk import inputs_of, op_of
 
 
 def _names(text: str) -> frozenset[str]:
@@ -41,12 +41,7 @@ RESIZING = _names("Resize Upsample")
 WEIGHTED = _names("Conv ConvTranspose Einsum GRU Gather Gemm LSTM MatMul RNN")
 
 
-def op_of(node: ir.Node | None) -> str:
-    """The operator's type if it is one of ONNX's own, and otherwise a name that is in no family."""
-    return node.op_type if node is not None and is_standard(node) else ""
-
-
-def constant_of(value: ir.Value | None) -> ir.TensorProtocol | None:
+def weight_of(value: ir.Value | None) -> ir.TensorProtocol | None:
     return value.const_value if value is not None and value.is_initializer() else None
 
 
@@ -60,7 +55,7 @@ def has_weights(node: ir.Node) -> bool:
         return False
     for value in inputs_of(node):
         producer = value.producer()
-        tensor = constant_of(producer.inputs[0] if producer and op_of(producer) == "Transpose" else value)
+        tensor = weight_of(producer.inputs[0] if producer and op_of(producer) == "Transpose" else value)
         if tensor is not None and tensor.dtype.is_floating_point() and len(tensor.shape) > 1:
             return True
     return False

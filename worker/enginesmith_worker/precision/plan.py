@@ -13,12 +13,12 @@ from enginesmith_shared.errors import BuildError, InputError
 from enginesmith_shared.formats.manifest import KeptNode
 from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.formats.signature import Signature, describe_sizes
-from enginesmith_shared.targets import Precision
-from enginesmith_worker.passes.structure import infer_types, inputs_of, subgraphs_of
+from enginesmith_shared.graph.inference import infer
+from enginesmith_shared.graph.walk import inputs_of, op_of, subgraphs
+from enginesmith_shared.precisions import PRECISIONS, Precision
 from enginesmith_worker.precision import floats, int8
 from enginesmith_worker.precision.floats import FLOAT_TYPES
 from enginesmith_worker.precision.hazards import find_hazards
-from enginesmith_worker.precision.operators import op_of
 from enginesmith_worker.precision.patterns import KEEP_KEY, match_patterns
 from enginesmith_worker.precision.rounding import round_each_node
 from enginesmith_worker.precision.spans import Spans, measure_spans
@@ -36,7 +36,7 @@ class Plan:
 
     def apply(self, model: ir.Model) -> None:
         """Needs the planned model or a clone. Leaves every value under its name, whether or not it is still used."""
-        if self.precision == "int8":
+        if PRECISIONS[self.precision].is_quantised:
             int8.quantise(model.graph, self.lowered, self.spans)
         elif self.precision in FLOAT_TYPES:
             floats.narrow(model.graph, self.lowered, FLOAT_TYPES[self.precision])
@@ -56,18 +56,18 @@ def plan_precision(
     scratch: Path,
 ) -> Plan:
     """Needs a normalised model. For a low precision, leaves its constants as initializers and types on its values."""
-    if precision == "fp32":
+    if not PRECISIONS[precision].is_low:
         return Plan(precision)
-    if precision == "int8" and not samples:
-        raise InputError("int8 takes its scales from sample inputs, and there is no npz", "pass --npz")
+    if PRECISIONS[precision].is_quantised and not samples:
+        raise InputError(f"{precision} takes its scales from sample inputs, and there is no npz", "pass --npz")
     graph = model.graph
     reasons = match_patterns(graph, keep_fp32)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     _bypass_weight_aliases(graph)
-    infer_types(model)
+    infer(model)
     spans = measure_spans(model, samples, scratch) if samples else {}
 
-    if precision == "int8":
+    if PRECISIONS[precision].is_quantised:
         candidates = [node for node in graph if int8.can_quantise(node)]
         hazards = {node: reason for node in candidates if (reason := int8.why_no_scale(node, spans))}
     else:
@@ -79,7 +79,7 @@ def plan_precision(
             reasons.setdefault(node, reason)
     listed = set(candidates)
     for node in graph:
-        if any(subgraphs_of(node)):
+        if subgraphs(node):
             listed.add(node)
             reasons.setdefault(node, "the values inside its subgraphs cannot be probed")
 
@@ -108,8 +108,8 @@ def _structural_reason(node: ir.Node, precision: Precision) -> str | None:
         return "the model marks it to stay in fp32"
     if any(op_of(value.producer()) == "DequantizeLinear" for value in inputs_of(node)):
         return "the model quantises it already"
-    if precision == "bf16" and op_of(node) in ("ConvTranspose", "GRU"):
-        return "TensorRT for RTX cannot build it in bf16"
+    if op_of(node) in PRECISIONS[precision].unbuildable:
+        return f"TensorRT for RTX cannot build it in {precision}"
     return None
 
 
@@ -127,7 +127,7 @@ def _coverage_notices(signature: Signature, samples: Sequence[Sample], precision
 def _nothing_lowered(model: ir.Model, precision: Precision, some_kept: bool) -> str:
     if some_kept:
         return f"every node is kept in fp32, so this {precision} build computes nothing in {precision}"
-    if precision == "int8" and not any(op_of(node) == "DequantizeLinear" for node in model.graph):
+    if PRECISIONS[precision].is_quantised and not any(op_of(node) == "DequantizeLinear" for node in model.graph):
         raise BuildError(
             "int8 has nothing to quantise: the model has no Conv, ConvTranspose, Gemm or MatMul with fp32 weights",
             "compile it in fp32 or fp16",

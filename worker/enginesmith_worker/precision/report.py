@@ -1,26 +1,16 @@
-"""What a target can build, and what the manifest says was built."""
+"""What the manifest says of the precision that was built."""
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
-from enginesmith_shared.errors import BuildError
 from enginesmith_shared.formats.manifest import PrecisionReport
-from enginesmith_shared.targets import Precision, Target
-from enginesmith_worker.precision.operators import op_of
+from enginesmith_shared.graph.walk import op_of
+from enginesmith_shared.targets import Target
+from enginesmith_worker.precision.floats import FLOAT_TYPES
 from enginesmith_worker.precision.plan import Plan
 
-_FIRST_SM_WITH_BF16 = 80
 _QUANTISING = ("QuantizeLinear", "DequantizeLinear")
-
-
-def require_buildable(target: Target, precision: Precision) -> None:
-    if precision == "bf16" and (target.backend == "cpu" or (target.sm or _FIRST_SM_WITH_BF16) < _FIRST_SM_WITH_BF16):
-        raise BuildError(
-            f"the target {target} cannot build bf16: it has no bfloat16 arithmetic",
-            f"use fp16, fp32 or int8, or a target of sm_{_FIRST_SM_WITH_BF16} or later",
-            code="unsupported_precision",
-        )
 
 
 def report_precision(model: ir.Model, plan: Plan, target: Target) -> PrecisionReport:
@@ -38,5 +28,5 @@ def report_precision(model: ir.Model, plan: Plan, target: Target) -> PrecisionRe
     return PrecisionReport(
         low_precision_weight_share=low / total if total else 0.0,
         kept_fp32=plan.kept,
-        arithmetic_widened=target.backend == "cpu" and plan.precision == "fp16",
+        arithmetic_widened=not target.info.on_gpu and plan.precision in FLOAT_TYPES,
     )

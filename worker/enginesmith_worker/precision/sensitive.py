@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
 
-from enginesmith_worker.passes.structure import inputs_of
+from enginesmith_shared.graph.walk import inputs_of, op_of
 from enginesmith_worker.precision import operators as ops
-from enginesmith_worker.precision.operators import constant_of, has_weights, op_of
+from enginesmith_worker.precision.operators import has_weights, weight_of
 from enginesmith_worker.precision.spans import Span, Spans, is_fp32
 
 _LARGE_ANGLE = 16.0
@@ -54,7 +54,7 @@ def _sensitive_inputs(node: ir.Node) -> tuple[str, list[ir.Value]]:
 
 
 def _is_root_or_inverse(power: ir.Node) -> bool:
-    exponent = constant_of(power.inputs[1])
+    exponent = weight_of(power.inputs[1])
     return exponent is None or bool((exponent.numpy() < 1).any())
 
 

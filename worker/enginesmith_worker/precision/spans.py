@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from enginesmith_shared.formats.samples import Sample
+from enginesmith_shared.graph.writer import INT64, Tensor
 from enginesmith_worker.precision.instrument import instrumented
 
 
@@ -54,11 +55,10 @@ def constant_span(tensor: ir.TensorProtocol) -> Span:
     return Span().including(float(peak), array.shape)
 
 
-def _extremes(tape: ir.tape.Tape, value: ir.Value) -> list[ir.Value]:
-    if not is_fp32(value):
+def _extremes(tensor: Tensor) -> list[Tensor]:
+    if not is_fp32(tensor.value):
         return []
-    bounds = [tape.op(op_type, [value], {"keepdims": 0}) for op_type in ("ReduceMin", "ReduceMax")]
-    return [*bounds, tape.op("Shape", [value])]
+    return [tensor.op("ReduceMin", keepdims=0), tensor.op("ReduceMax", keepdims=0), tensor.op("Shape", dtype=INT64)]
 
 
 def is_fp32(value: ir.Value | None) -> bool:

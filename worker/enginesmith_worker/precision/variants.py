@@ -16,9 +16,11 @@ from enginesmith_shared.formats.npz import Array, Arrays
 from enginesmith_shared.formats.onnx_files import save_onnx
 from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.graph.inference import infer
+from enginesmith_shared.graph.opset import raise_opset
+from enginesmith_shared.graph.walk import values_of
+from enginesmith_shared.graph.writer import INT64, Tensor
 from enginesmith_shared.scoring import Score, Tolerance, score_outputs
-from enginesmith_worker.passes.opset import raise_opset
-from enginesmith_worker.passes.structure import values_of
 from enginesmith_worker.precision.instrument import Readings, instrumented
 from enginesmith_worker.precision.plan import Plan
 
@@ -36,12 +38,22 @@ class Failure:
 class Variants:
     """Runs the model with different sets of nodes in low precision.
 
-    `kept`, throughout, names the nodes that stay in fp32 beyond those that the plan keeps.
+    `kept`, throughout, names the nodes that stay in fp32 beyond those that the plan keeps. None stands for
+    `exact`, the model without the target's rewrites.
     """
 
-    def __init__(self, model: ir.Model, signature: Signature, plan: Plan, samples: Sequence[Sample], scratch: Path):
+    def __init__(
+        self,
+        exact: ir.Model,
+        model: ir.Model,
+        signature: Signature,
+        plan: Plan,
+        samples: Sequence[Sample],
+        scratch: Path,
+    ):
         self._model, self._signature, self._plan, self._scratch = model, signature, plan, scratch
-        with self._session(plan.lowered) as session:
+        self._exact = exact
+        with self._session(None) as session:
             self._expected: dict[str, Arrays] = {sample.label: session.run(sample.inputs) for sample in samples}
 
     def first_failure(self, kept: Collection[str], samples: Sequence[Sample], tolerance: Tolerance) -> Failure | None:
@@ -53,44 +65,44 @@ class Variants:
                         return Failure(sample, score)
         return None
 
-    def subsamples(self, kept: Collection[str], sample: Sample) -> Readings:
+    def subsamples(self, kept: Collection[str] | None, sample: Sample) -> Readings:
         """A bounded part of every value of the fp32 graph, for `relative_error`."""
         names = {value.name for value in values_of(self._model.graph)}
         model = self._variant(kept)
         raise_opset(model, _SUBSAMPLE_OPSET)
+        if kept is None:
+            infer(model)
 
-        def reducer(tape: ir.tape.Tape, value: ir.Value) -> list[ir.Value]:
-            return _subsample(tape, value) if value.name in names else []
+        def reducer(tensor: Tensor) -> list[Tensor]:
+            return _subsample(tensor) if tensor.value.name in names else []
 
         with instrumented(model, reducer, self._scratch) as read:
             return read(sample)
 
-    def _variant(self, kept: Collection[str]) -> ir.Model:
+    def _variant(self, kept: Collection[str] | None) -> ir.Model:
+        if kept is None:
+            return self._exact.clone()
         model, plan = self._model.clone(), replace(self._plan, lowered=self._plan.lowered.difference(kept))
         plan.apply(model)
         plan.make_rounding_real(model)
         return model
 
-    def _session(self, kept: Collection[str]) -> Session:
+    def _session(self, kept: Collection[str] | None) -> Session:
         model, path = self._variant(kept), self._scratch / "trial.onnx"
         common.RemoveUnusedNodesPass()(model)
         save_onnx(model, path)
         return Session(self._signature, "cpu", path)
 
 
-def _subsample(tape: ir.tape.Tape, value: ir.Value) -> list[ir.Value]:
+def _subsample(tensor: Tensor) -> list[Tensor]:
     """Elements spread over the tensor, and its largest magnitude, which shows an overflow that they miss."""
-    if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING:
+    if not isinstance(tensor.value.type, ir.TensorType) or tensor.dtype == ir.DataType.STRING:
         return []
-
-    def integers(*numbers: int) -> ir.Value:
-        return tape.op("Constant", [], {"value": ir.tensor(np.array(numbers, np.int64))})
-
-    flat = tape.op("Reshape", [tape.op("Cast", [value], {"to": int(ir.DataType.FLOAT)}), integers(-1)])
-    size = tape.op("Shape", [flat])
-    steps = tape.op("Slice", [integers(*range(0, _SUBSAMPLE_SIZE * _STRIDE, _STRIDE)), integers(0), size])
-    positions = tape.op("Mod", [steps, tape.op("Max", [size, integers(1)])])
-    return [tape.op("Gather", [flat, positions]), tape.op("ReduceMax", [tape.op("Abs", [flat])], {"keepdims": 0})]
+    flat = tensor.cast(ir.DataType.FLOAT).reshape(-1)
+    size = flat.op("Shape", dtype=INT64)
+    steps = size.like(np.arange(_SUBSAMPLE_SIZE) * _STRIDE).slice(0, size)
+    positions = steps.op("Mod", size.op("Max", size.like([1])))
+    return [flat.rows(positions), flat.op("Abs").op("ReduceMax", keepdims=0)]
 
 
 def relative_error(expected: Sequence[Array], actual: Sequence[Array]) -> float:

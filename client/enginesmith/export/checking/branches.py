@@ -62,7 +62,7 @@ def find_violations(trace: Trace, reference: ReferenceRunner, names: AxisNames) 
 def _trace_at(sizes: Sizes, reference: ReferenceRunner, names: AxisNames) -> Trace | str | None:
     """The trace, or why there is none. None if the model cannot run there, so that there is nothing to search."""
     try:
-        return reference.source.trace(reference.answer(sizes).inputs, names)
+        return reference.source.trace(reference.answer(sizes, required=True).inputs, names)
     except CannotRun:
         return None
     except (Skipped, ExportError) as error:

@@ -1,4 +1,4 @@
-"""Holding one exported graph against the source model, and saying why it is wrong where it is."""
+"""Comparing one exported graph with the source model, and saying why it is wrong where it is."""
 
 from __future__ import annotations
 
@@ -34,10 +34,20 @@ class Checker:
         self._rounding = 0.0
         """The largest error where no branch is in question."""
         self.worst_rel_l2 = 0.0
-        self.checked: set[tuple[int, ...]] = set()
+        self._checked: set[tuple[int, ...]] = set()
+
+    @property
+    def sizes_checked(self) -> int:
+        return len(self._checked)
+
+    def is_checked(self, sizes: Sizes) -> bool:
+        return self._reference.key(sizes) in self._checked
 
     def check_frame(self, label: str, sizes: Sizes, answer: ReferenceRun, *, was_narrowed: bool) -> None:
-        """At the very sizes that were traced, a difference is no fault of the range."""
+        """Compare the graph with the model on one of the user's frames.
+
+        At the very sizes that were traced, a difference is no fault of the range.
+        """
         if sizes != self._trace.sizes:
             self.check(sizes, answer)
         elif difference := self._difference(sizes, answer):
@@ -50,34 +60,40 @@ class Checker:
             )
 
     def check(self, sizes: Sizes, answer: ReferenceRun) -> None:
-        """Raises `GraphMismatch`."""
+        """Compare the graph with the model at `sizes`; raises `GraphMismatch`."""
         if difference := self._difference(sizes, answer):
             guard = first_broken(self._branches, sizes) or first_broken(self._guards, sizes)
             raise self._mismatch(sizes, answer, difference, guard)
 
     def check_violation(self, violation: GuardViolation, answer: ReferenceRun) -> None:
-        """Beyond a branch, any error well above rounding means other maths."""
+        """Compare them at sizes that break a guard.
+
+        Beyond a branch, any error well above rounding means other maths.
+        """
         sizes = violation.probe.sizes
-        if not violation.guard.is_branch and self._reference.key(sizes) in self.checked:
+        if not violation.guard.is_branch and self.is_checked(sizes):
             return
         difference = self._comparison.difference(answer, self._rounding if violation.guard.is_branch else None)
         if not difference and violation.own_code:
             difference = self._difference_on_noise(answer)
         if difference:
             raise self._mismatch(sizes, answer, difference, violation.guard)
-        self.checked.add(self._reference.key(sizes))
+        self._checked.add(self._reference.key(sizes))
 
     def _difference(self, sizes: Sizes, answer: ReferenceRun) -> Difference | None:
         difference = self._comparison.difference(answer)
         if not difference:
-            self.checked.add(self._reference.key(sizes))
+            self._checked.add(self._reference.key(sizes))
             self.worst_rel_l2 = max(self.worst_rel_l2, self._comparison.last_rel_l2)
             if not first_broken(self._branches, sizes):
                 self._rounding = max(self._rounding, self._comparison.last_rel_l2)
         return difference
 
     def _difference_on_noise(self, answer: ReferenceRun) -> Difference | None:
-        """It counts only if the same noise makes no difference at the traced sizes."""
+        """Compare them on large noise.
+
+        It counts only if the same noise makes no difference at the traced sizes.
+        """
         with suppress(CannotRun, Skipped, InvalidValueError):
             if difference := self._comparison.difference(self._reference.run(probe_inputs.large_noise(answer.inputs))):
                 control = self._reference.run(

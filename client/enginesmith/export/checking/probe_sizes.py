@@ -23,23 +23,27 @@ class Probe:
 
 
 def stored_probes(signature: Signature) -> list[Probe]:
-    """The points that go into the npz and the reference, and that verify therefore reports."""
+    """The probes that go into the npz and the reference, and that verify therefore reports."""
     ranges = all_ranges(signature)
     if not ranges:
         return []
-    points = [Probe(probe, signature.sizes_at(probe)) for probe in ("min", "opt", "max")]
-    example = signature.sizes_of(signature.example_shapes)
-    odd: Sizes = {}
-    for symbol, bounds in ranges.items():
-        odd[symbol] = _odd_size(bounds, signature.steps.get(symbol, Step()), {example[symbol], *odd.values()})
-    points.append(Probe("odd", odd))
+    probes = [Probe(probe, signature.sizes_at(probe)) for probe in ("min", "opt", "max")]
+    probes.append(Probe("odd", odd_sizes(signature)))
     if len(signature.profiles) > 1:
-        points += [
+        probes += [
             Probe(f"profile {number} {probe}", signature.sizes_at(probe, number))
             for number in range(len(signature.profiles))
             for probe in ("min", "opt", "max")
         ]
-    return points
+    return probes
+
+
+def odd_sizes(signature: Signature) -> Sizes:
+    example = signature.sizes_of(signature.example_shapes)
+    odd: Sizes = {}
+    for symbol, bounds in all_ranges(signature).items():
+        odd[symbol] = _odd_size(bounds, signature.steps.get(symbol, Step()), {example[symbol], *odd.values()})
+    return odd
 
 
 def corner_probes(signature: Signature) -> list[Probe]:
@@ -62,7 +66,7 @@ def corner_probes(signature: Signature) -> list[Probe]:
 
 
 def sweep_probes(signature: Signature) -> Iterator[Probe]:
-    """More sizes, for as long as there is time: the example's neighbours, then small ones and random ones in turn."""
+    """More sizes, the most telling first: the example's neighbours, then small ones and random ones in turn."""
     ranges = all_ranges(signature)
     example = signature.sizes_of(signature.example_shapes)
     rng = np.random.default_rng(0)

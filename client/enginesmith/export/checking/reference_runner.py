@@ -6,9 +6,11 @@ import time
 from dataclasses import dataclass
 
 from enginesmith.export.checking import probe_inputs
-from enginesmith.export.ranges.axes import Sizes
+from enginesmith.export.ranges.axes import AxisNames, Sizes
 from enginesmith.export.sources.base import CannotRun, NoValidInputs, Source, TooLarge, Trace
+from enginesmith_shared.errors import InputError
 from enginesmith_shared.formats.npz import Arrays
+from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.formats.signature import Signature
 from enginesmith_shared.system.sizes import format_bytes
 
@@ -21,7 +23,7 @@ class ProbeBudget:
     bytes: int
     """For the inputs of one probe, and for the largest tensor that it computes."""
     seconds: float
-    """For the source model's runs on all probes together."""
+    """For the source model's runs on all probes together, in processor time, which other programs do not add to."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,8 @@ class Skipped(Exception):
 class ReferenceRunner:
     def __init__(self, source: Source, signature: Signature, budget: ProbeBudget) -> None:
         self.source = source
-        self.trace: Trace | None = None
-        """Once there is one, it tells what a size will cost before it is run."""
+        self._trace: Trace | None = None
+        """The latest. It tells what a size will cost before it is run."""
         self._signature = signature
         self._budget = budget
         self._spent = 0.0
@@ -55,8 +57,22 @@ class ReferenceRunner:
         outputs = self.source.run(inputs)
         return ReferenceRun(inputs, outputs, time.perf_counter() - start)
 
-    def remember(self, sizes: Sizes, answer: ReferenceRun) -> None:
-        self._results.setdefault(self.key(sizes), answer)
+    def run_frame(self, frame: Sample) -> ReferenceRun:
+        """Run one of the user's frames, which then stands for its sizes."""
+        try:
+            run = self.run(frame.inputs)
+        except CannotRun as error:
+            raise InputError(f"the model fails on its {frame.label}: {error}", "correct those inputs") from error
+        self._results.setdefault(self.key(self._signature.sizes_of(frame.shapes)), run)
+        return run
+
+    def trace(self, sizes: Sizes, names: AxisNames) -> Trace:
+        try:
+            inputs = self.answer(sizes).inputs
+        except Skipped:
+            inputs = probe_inputs.derive(self.source.frames, self._signature, sizes)
+        self._trace = self.source.trace(inputs, names)
+        return self._trace
 
     def inputs(self, sizes: Sizes) -> Arrays:
         """Raises `Skipped`."""
@@ -72,10 +88,13 @@ class ReferenceRunner:
             raise Skipped("no valid inputs of that size can be made from the frames")
         return inputs
 
-    def answer(self, sizes: Sizes, *, keep: bool = True) -> ReferenceRun:
-        """What the source model gives at `sizes`; raises `CannotRun` or `Skipped`."""
+    def answer(self, sizes: Sizes, *, keep: bool = True, required: bool = False) -> ReferenceRun:
+        """What the source model gives at `sizes`; raises `CannotRun` or `Skipped`.
+
+        A `required` run is made even if the time is spent.
+        """
         key = self.key(sizes)
-        result = self._results.get(key) or self._attempt(sizes)
+        result = self._results.get(key) or self._attempt(sizes, required)
         if keep or isinstance(result, CannotRun):
             self._results[key] = result
         if isinstance(result, CannotRun):
@@ -94,7 +113,7 @@ class ReferenceRunner:
             pass
         return None
 
-    def expected_seconds(self, sizes: Sizes) -> float:
+    def _expected_seconds(self, sizes: Sizes) -> float:
         """Scaled from the slowest run so far."""
         if self._slowest is None:
             return 0
@@ -105,16 +124,17 @@ class ReferenceRunner:
         """Whether `sizes` is within the budget of bytes, which unlike time is the same on every run."""
         return max(self._tensor_bytes(sizes)) <= self._budget.bytes
 
-    def _check_budget(self, sizes: Sizes) -> None:
-        self._check_bytes(sizes)
+    def _check_time(self, sizes: Sizes) -> None:
         is_reliable = self._slowest is not None and self._slowest[0] >= _RELIABLE_SECONDS
-        if self._spent + (self.expected_seconds(sizes) if is_reliable else 0) >= self._budget.seconds:
+        if self._spent + (self._expected_seconds(sizes) if is_reliable else 0) >= self._budget.seconds:
             raise Skipped(f"it would pass the budget of {self._budget.seconds:g} s (--probe-seconds)")
 
-    def _attempt(self, sizes: Sizes) -> ReferenceRun | CannotRun:
-        self._check_budget(sizes)
+    def _attempt(self, sizes: Sizes, required: bool) -> ReferenceRun | CannotRun:
+        self._check_bytes(sizes)
+        if not required:
+            self._check_time(sizes)
         inputs = self.inputs(sizes)
-        start = time.perf_counter()
+        start = time.thread_time()
         try:
             answer = self._run_refitting(inputs, sizes)
         except (TooLarge, NoValidInputs) as error:
@@ -122,9 +142,10 @@ class ReferenceRunner:
         except CannotRun as error:
             return type(error)(str(error))  # without its traceback, which would keep the tensors alive
         finally:
-            self._spent += time.perf_counter() - start
+            seconds = time.thread_time() - start
+            self._spent += seconds
         if self._slowest is None or self._work(sizes) > self._work(self._slowest[1]):
-            self._slowest = answer.seconds, sizes
+            self._slowest = seconds, sizes
         return answer
 
     def _run_refitting(self, inputs: Arrays, sizes: Sizes) -> ReferenceRun:
@@ -139,7 +160,7 @@ class ReferenceRunner:
     def _tensor_bytes(self, sizes: Sizes) -> list[int]:
         return [
             probe_inputs.input_bytes(self._signature, sizes),
-            *(self.trace.tensor_bytes(sizes) if self.trace else ()),
+            *(self._trace.tensor_bytes(sizes) if self._trace else ()),
         ]
 
     def _work(self, sizes: Sizes) -> int:

@@ -7,16 +7,16 @@ import math
 import onnx_ir as ir
 
 from enginesmith.export import source_lines
-from enginesmith.export.cleanup import all_nodes, node_stack
+from enginesmith.export.cleanup import node_stack
 from enginesmith.export.ranges.axes import AxisNames
 from enginesmith_shared.errors import ExportError
 from enginesmith_shared.formats.signature import InputSpec
+from enginesmith_shared.graph.walk import RANDOM, model_nodes, node_ref, op_of
 
 VALUE_SHAPE_REMEDY = (
     "take that size from an axis of an input and free it with --dynamic-dim, "
     "or pass it as a plain Python number, which builds statically for that value"
 )
-_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 # The operands whose values set the shape of the result
 _SHAPE_OPERANDS = {
     "ConstantOfShape": (0,),
@@ -36,8 +36,8 @@ _SCALAR_LIKE = 8
 
 
 def screen(model: ir.Model, names: AxisNames) -> None:
-    for node in all_nodes(model):
-        if node.op_type in _RANDOM:
+    for node in model_nodes(model):
+        if op_of(node) in RANDOM:
             raise ExportError(
                 f"the model draws random numbers in eval mode ({node.op_type}), so no engine can be compared with it"
                 f"{_place(node)}",
@@ -55,7 +55,7 @@ def screen(model: ir.Model, names: AxisNames) -> None:
 
 
 def _place(node: ir.Node) -> str:
-    return source_lines.where(node_stack(node)) or f"\n  at node {node.name}"
+    return source_lines.where(node_stack(node)) or f"\n  at node {node_ref(node)}"
 
 
 def is_scalar_like(spec: InputSpec) -> bool:

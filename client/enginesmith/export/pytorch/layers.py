@@ -14,10 +14,10 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from enginesmith.export.pytorch.private import detecting_causal_masks_with, guard_or_false
 from enginesmith.export.pytorch.recurrent import KINDS, recurrent
 from enginesmith.export.pytorch.resampling import RESAMPLING
 from enginesmith.export.pytorch.size_arguments import SIZE_ARGUMENTS, is_free
@@ -184,6 +184,6 @@ def exportable_layers() -> Iterator[None]:
     with (
         _StandIns(),
         mock.patch.object(nn.TransformerEncoder, "forward", _encoder_forward(nn.TransformerEncoder.forward)),
-        mock.patch.object(nn.modules.transformer, "_detect_is_causal_mask", _causal_as_told),
+        detecting_causal_masks_with(_causal_as_told),
     ):
         yield

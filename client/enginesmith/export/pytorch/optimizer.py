@@ -8,11 +8,10 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
-from onnxscript import rewriter
 from onnxscript.rewriter import pattern
-from onnxscript.rewriter.rules.common import _no_op
+
+from enginesmith.export.pytorch import private
 
 
 def _exact_rule(operator: str, neutral: int) -> Any:
@@ -23,10 +22,5 @@ def _exact_rule(operator: str, neutral: int) -> Any:
 
 
 def exact_rewrites() -> AbstractContextManager[object]:
-    rules = (
-        *(_exact_rule(operator, neutral) for operator, neutral in {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}.items()),
-        _no_op.dropout_zero_rule,
-        _no_op.dropout_inference_rule,
-        *(rule for rule in rewriter._DEFAULT_REWRITE_RULES if rule not in _no_op.rules.rules),
-    )
-    return mock.patch.object(rewriter, "_DEFAULT_REWRITE_RULES", rules)
+    neutral = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
+    return private.replacing_no_op_rules([_exact_rule(*each) for each in neutral.items()])

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
+from enginesmith.export.pytorch.private import statically_known_true
 from enginesmith.export.pytorch.size_arguments import is_free
 
 

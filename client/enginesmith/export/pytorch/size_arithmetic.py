@@ -12,6 +12,7 @@ from onnxscript import INT64, opset20
 
 from enginesmith.export import source_lines
 from enginesmith.export.checking.guards import Guard, InFloat32, violations
+from enginesmith.export.pytorch.private import expression_of
 from enginesmith.export.ranges.axes import Sizes
 from enginesmith_shared.formats.signature import Signature
 
@@ -33,7 +34,7 @@ def rounding_guards(program: Any) -> Iterator[Guard]:
     for node in program.graph.nodes:
         value = node.meta.get("val")
         for size in value.shape if isinstance(value, torch.Tensor) else [value]:
-            for part in _expression(size).atoms(sympy.Function) if isinstance(size, torch.SymInt) else ():
+            for part in expression_of(size).atoms(sympy.Function) if isinstance(size, torch.SymInt) else ():
                 if type(part).__name__ in _ROUNDINGS:
                     stack = source_lines.text_stack(node.meta.get("stack_trace", ""))
                     yield Guard(sympy.Eq(part, InFloat32(part), evaluate=False), stack, is_branch=True)
@@ -48,7 +49,7 @@ def floor_negative_quotients(program: Any, symbols: Mapping[Any, Any], signature
     for node in graph.find_nodes(op="call_function", target=operator.floordiv):
         dividend, divisor = node.args
         values = [each.meta["val"] if isinstance(each, torch.fx.Node) else each for each in node.args]
-        product = _expression(values[0]) * _expression(values[1])
+        product = expression_of(values[0]) * expression_of(values[1])
         if product.is_nonnegative:
             continue
         if product.free_symbols and product.free_symbols <= symbols.keys():
@@ -62,7 +63,3 @@ def floor_negative_quotients(program: Any, symbols: Mapping[Any, Any], signature
         multiple.meta = node.meta | {"val": values[0] - remainder.meta["val"]}
         node.args = (multiple, divisor)
     program.graph_module.recompile()
-
-
-def _expression(size: Any) -> Any:
-    return size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat) else sympy.sympify(size)

@@ -16,6 +16,10 @@ from enginesmith_shared.formats.npz import Arrays
 from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.formats.signature import Signature
 
+_CALL_BYTES = 32 << 10
+"""Calling an operator takes about as long as touching this many bytes."""
+_CALLS_PER_RUN = 16
+
 
 class CannotRun(Exception):
     """The source model itself fails on some inputs. The text says why and where."""
@@ -33,6 +37,8 @@ class Trace(ABC):
     """The model as a graph, recorded at `sizes`."""
 
     sizes: Sizes
+    node_count: int
+    weight_bytes: int
 
     def guards(self) -> list[Guard]:
         """In the order in which the model met them. `to_onnx` can add more."""
@@ -45,6 +51,11 @@ class Trace(ABC):
     def tensor_bytes(self, sizes: Sizes) -> list[int]:
         """The size of each tensor that a run computes, as far as the trace can tell."""
         return []
+
+    def run_work(self, sizes: Sizes, input_bytes: int) -> int:
+        """Roughly the bytes that one run touches. Where tensors' sizes are unknown, each is taken to be the inputs'."""
+        tensors = sum(self.tensor_bytes(sizes)) or input_bytes * self.node_count
+        return self.weight_bytes + input_bytes + tensors + _CALL_BYTES * (self.node_count + _CALLS_PER_RUN)
 
     def suspect(self) -> Sequence[Line]:
         """Where to send a user whose graph is wrong although no guard is broken."""

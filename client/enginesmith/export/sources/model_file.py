@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from enginesmith.export import source_lines
+from enginesmith.export.pytorch import private
 from enginesmith_shared.errors import EnginesmithError, InputError
 
 _MODULE_NAME = "enginesmith_model_file"
@@ -122,7 +123,7 @@ def _make_module(path: Path, names: Mapping[str, Any]) -> torch.nn.Module:
             module = names["Model"](*names.get("get_init_args", tuple)())
     else:
         raise InputError(f"{path} has neither get_model() nor a class Model", _CONTRACT)
-    module = getattr(module, "_orig_mod", module)  # what torch.compile wraps
+    module = private.uncompiled(module)
     if isinstance(module, torch.nn.DataParallel):
         module = module.module
     if not isinstance(module, torch.nn.Module):

@@ -5,13 +5,14 @@ from __future__ import annotations
 from contextlib import suppress
 
 import onnx_ir as ir
-from onnx_shape_inference import infer_symbolic_shapes
 
 from enginesmith.export.ranges.axes import STATIC_WAY_OUT, AxisNames
 from enginesmith.export.ranges.grammar import FreeAxes
 from enginesmith_shared.errors import ExportError
 from enginesmith_shared.formats.graph_signature import declared_shape
 from enginesmith_shared.formats.signature import Shapes, Signature, axis_label
+from enginesmith_shared.graph.inference import infer
+from enginesmith_shared.graph.walk import constant_of, node_ref
 
 
 def tie_declared_axes(model: ir.Model, axes: FreeAxes, example: Shapes) -> list[str]:
@@ -48,11 +49,11 @@ def free_axes(model: ir.Model, signature: Signature) -> dict[str, int]:
                 frozen[axis] = was
         value.shape = ir.Shape(spec.shape)
     ranks = {value: len(value.shape) for value in model.graph.outputs if value.shape is not None}
-    for node in ir.traversal.RecursiveGraphIterator(model.graph):
+    for node in model.graph.all_nodes():
         for value in node.outputs:
             value.shape = None  # ONNX Runtime would trust what the old sizes gave
     with suppress(ValueError):  # the probes name the node that a new size breaks
-        infer_symbolic_shapes(model, warn_on_missing=False)
+        infer(model, symbolic=True)
     for value, rank in ranks.items():
         if value.shape is None:
             value.shape = ir.Shape([None] * rank)
@@ -68,12 +69,12 @@ def refuse_baked_sizes(model: ir.Model, names: AxisNames, frozen: dict[str, int]
         data, target = (*node.inputs, None, None)[:2]
         if node.op_type != "Reshape" or data is None or target is None:
             continue
-        constant = ir.convenience.get_const_tensor(target)
-        sizes = constant.numpy().tolist() if constant is not None else []
+        constant = constant_of(target)
+        sizes = constant.tolist() if constant is not None else []
         for axis, size in zip(declared_shape(data) or (), sizes, strict=False):
             if isinstance(axis, str) and frozen.get(axis) == size:
                 raise ExportError(
-                    f"{names.label([axis])}: the graph was exported at size {size}, and node {node.name} "
+                    f"{names.label([axis])}: the graph was exported at size {size}, and node {node_ref(node)} "
                     f"reshapes to {sizes}, which has that size baked in",
                     f"export it again with that axis free, or prepare its PyTorch file, {STATIC_WAY_OUT}",
                 )

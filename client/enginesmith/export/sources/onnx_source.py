@@ -5,18 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-import onnx
 import onnx_ir as ir
 
 from enginesmith.export import cleanup
 from enginesmith.export.checking.comparison import runtime_reason
-from enginesmith.export.checking.range_check import BRANCHES_KEY
+from enginesmith.export.exporter import BRANCHES_KEY
 from enginesmith.export.ranges.axes import AxisNames, all_ranges, draft_signature
 from enginesmith.export.ranges.grammar import DynamicDim, resolve_dims
 from enginesmith.export.sources.base import CannotRun, NoValidInputs, Source, TooLarge, Trace
 from enginesmith.export.sources.onnx_axes import free_axes, refuse_baked_sizes, tie_declared_axes
 from enginesmith_runtime.session import Session
-from enginesmith_shared.errors import CapacityExceededError, ExecutionError, InputError, InvalidValueError
+from enginesmith_shared.errors import BuildError, CapacityExceededError, ExecutionError, InputError, InvalidValueError
 from enginesmith_shared.formats.graph_signature import (
     declared_shape,
     dtype_name,
@@ -29,7 +28,9 @@ from enginesmith_shared.formats.onnx_files import load_onnx, save_onnx
 from enginesmith_shared.formats.samples import fit_samples, read_samples
 from enginesmith_shared.formats.signature import MAX_SIZE, Range, Signature, axis_label
 from enginesmith_shared.formats.stamp import STAMP_KEY, read_stamp
-from enginesmith_shared.scatters import replace_accumulating_scatter_nd
+from enginesmith_shared.graph.float64 import narrow_float64
+from enginesmith_shared.graph.opset import raise_opset
+from enginesmith_shared.rewrites.lowering import lower
 from enginesmith_shared.system.files import StrPath
 
 _OLDEST_OPSET, _UPGRADED_OPSET = 9, 13
@@ -95,19 +96,16 @@ class OnnxSource(Source):
         if self._stamp:
             resolve_model(self._file, None)  # refuses a stamp that no longer fits its graph
             del model.metadata_props[STAMP_KEY]
-        if (opset := model.opset_imports.get("", _OLDEST_OPSET)) < _OLDEST_OPSET:
-            try:
-                upgraded = onnx.version_converter.convert_version(ir.serde.serialize_model(model), _UPGRADED_OPSET)
-            except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
-                raise InputError(
-                    f"{self._file.path} has opset {opset}, and cannot be upgraded: {error}", "export it again"
-                ) from error
-            model = self._model = ir.serde.deserialize_model(upgraded)
-            self.notices.append(f"opset {opset} is too old to build, so the graph is upgraded to {_UPGRADED_OPSET}")
         for value in [value for value in model.graph.inputs if value.name in model.graph.initializers]:
             model.graph.inputs.remove(value)
         model.ir_version = max(model.ir_version, 4)  # older files must list them
-        replace_accumulating_scatter_nd(model)
+        if (opset := model.opset_imports.get("", _OLDEST_OPSET)) < _OLDEST_OPSET:
+            try:
+                raise_opset(model, _UPGRADED_OPSET)
+            except BuildError as error:
+                raise InputError(f"{self._file.path} cannot be upgraded: {error.message}", error.hint) from error
+            self.notices.append(f"opset {opset} is too old to build, so the graph is upgraded to {_UPGRADED_OPSET}")
+        lower(model, None)
 
     def _from_flags(self, dims: Sequence[DynamicDim]) -> Signature:
         axes = resolve_dims(dims, [self.frames[0].shapes])
@@ -179,7 +177,7 @@ class OnnxSource(Source):
         try:
             Session(signature, "cpu", path).close()
         except ExecutionError:
-            cleanup.narrow_float64(self._model)
+            narrow_float64(self._model)
             save_onnx(self._model, path)
             return cleanup.narrowed_signature(signature)
         return signature
@@ -188,6 +186,10 @@ class OnnxSource(Source):
 class _Graph(Trace):
     def __init__(self, model: ir.Model, sizes: dict[str, int]) -> None:
         self.sizes = sizes
+        self.node_count = len(model.graph)
+        self.weight_bytes = sum(
+            each.const_value.nbytes for each in model.graph.initializers.values() if each.const_value is not None
+        )
         self._model = model
 
     def to_onnx(self, signature: Signature) -> tuple[ir.Model, Signature]:

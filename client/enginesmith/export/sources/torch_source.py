@@ -16,8 +16,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from enginesmith.export import source_lines
+from enginesmith.export.pytorch.self_check import require_working_guards
 from enginesmith.export.pytorch.tensors import Arguments, flatten_outputs, to_array
-from enginesmith.export.pytorch.tracing import FlatModel, trace_model
+from enginesmith.export.pytorch.tracing import Traceable, trace_model
 from enginesmith.export.ranges.axes import AxisNames, draft_signature
 from enginesmith.export.ranges.grammar import DynamicDim, resolve_dims
 from enginesmith.export.sources.base import CannotRun, Source, TooLarge, Trace
@@ -54,6 +55,8 @@ class TorchSource(Source):
         for dim in dims:
             self._refuse_constant(dim)
         axes = resolve_dims(dims, shapes)
+        if axes.ranges:
+            require_working_guards()
         self._study_example()
         names = self._input_names()
         self.positions = [names[name] for name in self.positions]
@@ -79,7 +82,7 @@ class TorchSource(Source):
         return {name: to_array(tensor, f"output {name}") for name, tensor in outputs.items()}
 
     def trace(self, inputs: Arrays, names: AxisNames) -> Trace:
-        return trace_model(FlatModel(self._module, self._arguments, self._hooks), inputs, names)
+        return trace_model(Traceable(self._module, self._arguments, self._hooks), inputs, names)
 
     def fork(self, one: Arrays, other: Arrays) -> Sequence[source_lines.Line]:
         with suppress(CannotRun):

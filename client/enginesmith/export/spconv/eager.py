@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import spconv.pytorch as spconv
 import torch
 from spconv.pytorch import ops
-from spconv.pytorch.conv import SparseConvolutionBase
-from spconv.pytorch.pool import SparseMaxPool
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from enginesmith.export.spconv.layers import DENSE, LayerNames, Patch, check_convolution, patched
+from enginesmith.export.pytorch import private
+from enginesmith.export.pytorch.private import TorchDispatchMode
+from enginesmith.export.spconv.layers import LayerNames, Patch, replaced
 from enginesmith_shared.errors import ExportError
 from enginesmith_shared.formats.npz import Array
 from enginesmith_shared.sparse.geometry import Grid
@@ -38,59 +38,52 @@ class Visit:
     coords: Array
 
 
+class Observer:
+    """Watches the layers of one eager run."""
+
+    def __init__(self, names: LayerNames, on_visit: Callable[[Visit], None] | None, stack: ExitStack) -> None:
+        self.names = names
+        self._on_visit = on_visit
+        self._zero_when_empty = _ZeroWhenEmpty(stack)
+
+    def visit(self, layer: str, tensor: Any) -> None:
+        """Call before a layer runs."""
+        if len(tensor.features) != len(tensor.indices):  # spconv would read out of bounds
+            raise ExportError(
+                f"{layer} takes {len(tensor.features)} rows of features for {len(tensor.indices)} coordinates",
+                "give both the same rows, and tie their free axes with one symbol, as in 0:0=1..9@N and 1:0=1..9@N",
+            )
+        if self._on_visit:
+            grid = Grid(tensor.batch_size, tuple(tensor.spatial_shape))
+            self._on_visit(Visit(layer, grid, tensor.indices.numpy().copy()))
+
+    def result(self, tensor: Any) -> Any:
+        """Call with the sparse tensor that a layer gives."""
+        if not len(tensor.indices):
+            self._zero_when_empty.start()
+        return tensor
+
+
 @contextmanager
-def reference_run(root: nn.Module, names: LayerNames, on_visit: Callable[[Visit], None] | None) -> Iterator[None]:
-    """`on_visit` is called before each layer runs."""
+def reference_run(root: nn.Module, names: LayerNames, on_visit: Callable[[Visit], None] | None) -> Iterator[Observer]:
+    """Make spconv's kernels right on a CPU for the block."""
     with ExitStack() as stack, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Using a non-tuple sequence")  # spconv's dense() does
-        fx_log = logging.getLogger("torch.fx._symbolic_trace")  # it scolds spconv for asking is_fx_tracing()
+        fx_log = logging.getLogger(private.FX_LOGGER)  # it warns that spconv asks is_fx_tracing()
         stack.callback(fx_log.setLevel, fx_log.level)
         fx_log.setLevel(logging.ERROR)
-        zero_when_empty = _ZeroWhenEmpty(stack)
-
-        def visit(layer: str, tensor: Any) -> None:
-            if len(tensor.features) != len(tensor.indices):  # spconv would read out of bounds
-                raise ExportError(
-                    f"{layer} takes {len(tensor.features)} rows of features for {len(tensor.indices)} coordinates",
-                    "give both the same rows, and tie their free axes with one symbol, as in 0:0=1..9@N and 1:0=1..9@N",
-                )
-            if on_visit:
-                grid = Grid(tensor.batch_size, tuple(tensor.spatial_shape))
-                on_visit(Visit(layer, grid, tensor.indices.numpy().copy()))
-
-        def watch(result: Any) -> Any:
-            if not len(result.indices):
-                zero_when_empty.start()
-            return result
-
-        def convolve(original: Any, layer: Any, training: bool, tensor: Any, weight: Any, *args: Any, **kw: Any) -> Any:
-            check_convolution(names, layer, weight)
-            if not layer.conv1x1:
-                visit(names(layer), tensor)
-            return watch(original(layer, True, tensor, weight, *args, **kw))  # on a CPU only training adds a bias
-
-        def pool(original: Any, layer: Any, tensor: Any) -> Any:
-            visit(names(layer), tensor)
-            return watch(original(layer, tensor))
-
-        def dense(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-            visit(DENSE, tensor)
-            return original(tensor, *args, **kwargs)
-
         for layer in root.modules():
-            if isinstance(layer, SparseConvolutionBase | SparseMaxPool):
-                stack.callback(setattr, layer, "algo", layer.algo)
-                layer.algo = spconv.ConvAlgo.Native  # a CUDA build defaults to one that needs a GPU
-        patches: list[Patch] = [
-            (SparseConvolutionBase, "_conv_forward", convolve),
-            (SparseMaxPool, "forward", pool),
-            (spconv.SparseConvTensor, "dense", dense),
+            if isinstance(getattr(layer, "algo", None), spconv.ConvAlgo):
+                stack.enter_context(
+                    mock.patch.object(layer, "algo", spconv.ConvAlgo.Native)
+                )  # the one that needs no GPU
+        kernels: list[Patch] = [
             (ops, "get_indice_pairs", _pairs),
             (ops, "indice_conv", _convolve_rows),
             (ops, "indice_maxpool", _pool_rows),
         ]
-        stack.enter_context(patched(names, patches))
-        yield
+        stack.enter_context(replaced(kernels))
+        yield Observer(names, on_visit, stack)
 
 
 class _ZeroWhenEmpty(TorchDispatchMode):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -13,13 +14,14 @@ import spconv.pytorch as spconv
 from torch import nn
 
 from enginesmith.export.sources.extension import Extension, ExtensionOptions, Run
-from enginesmith.export.spconv.batch_reads import Place, RecordReads
+from enginesmith.export.spconv.batch_reads import Place, RecordReads, ReplayReads
 from enginesmith.export.spconv.eager import Visit, reference_run
 from enginesmith.export.spconv.finalize import finalize
-from enginesmith.export.spconv.layers import DENSE, LayerNames
+from enginesmith.export.spconv.layers import DENSE, LayerNames, Patch, patched
+from enginesmith.export.spconv.operators import OPERATORS
 from enginesmith.export.spconv.probes import VoxelInputs, find_voxel_inputs
 from enginesmith.export.spconv.sizing import Sizing
-from enginesmith.export.spconv.tracing import sparse_trace
+from enginesmith.export.spconv.tracing import Tracer
 from enginesmith_shared.errors import ExportError, InputError
 from enginesmith_shared.formats.npz import Arrays
 from enginesmith_shared.formats.samples import EXAMPLE, Sample
@@ -56,7 +58,11 @@ class SparseExtension(Extension):
     @contextmanager
     def eager(self) -> Iterator[None]:
         reads = RecordReads(self._on_read) if self._on_read else nullcontext()
-        with reference_run(self._module, self._names, self._on_visit), reads:
+        with (
+            reference_run(self._module, self._names, self._on_visit) as observer,
+            patched(self._names, [(*each.method, partial(each.run, observer)) for each in OPERATORS.values()]),
+            reads,
+        ):
             yield
 
     def unwrap(self, output: object) -> object:
@@ -83,11 +89,16 @@ class SparseExtension(Extension):
             if sample.label not in self._visits:
                 self._record(sample)
 
-    def exporting(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def exporting(self) -> Iterator[None]:
         batches = {visit.grid.batch for visits in self._visits.values() for visit in visits}
         reads = {place: min(self._reads[place]) for place in self._early_reads if len(self._reads[place]) == 1}
         of_batch = {place: value for place, value in reads.items() if {value, value + 1} & batches}
-        return sparse_trace(self._names, of_batch, max(batches, default=1))
+        replay = ReplayReads(of_batch)
+        tracer = Tracer(self._names, replay, max(batches, default=1))
+        operators: list[Patch] = [(*each.method, partial(each.trace, tracer)) for each in OPERATORS.values()]
+        with patched(self._names, operators), replay if of_batch else nullcontext():
+            yield
 
     def finish(self, model: ir.Model, signature: Signature) -> Signature:
         self._sizing = Sizing(self._options, list(self._visits.values()))

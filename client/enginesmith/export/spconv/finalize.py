@@ -8,17 +8,18 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from enginesmith.export.spconv.capacity import Chain
+from enginesmith.export.spconv.operators import OPERATORS
 from enginesmith.export.spconv.padding import protect
 from enginesmith.export.spconv.row_symbols import unify_row_symbols
 from enginesmith.export.spconv.rows import PaddedGraph, Rows, input_of, shape_of
 from enginesmith.export.spconv.rules_for_values import zero_when_empty
 from enginesmith.export.spconv.sizing import Origin, Sizing
-from enginesmith.export.spconv.weights import arrange_weights
 from enginesmith_shared.errors import ExportError
 from enginesmith_shared.formats.graph_signature import graph_inputs
 from enginesmith_shared.formats.signature import Check, OutputSpec, Signature
 from enginesmith_shared.graph.writer import INT64, Tensor
-from enginesmith_shared.sparse.operators import add_functions, kind_of, node_settings
+from enginesmith_shared.sparse.functions import add_functions
+from enginesmith_shared.sparse.nodes import kind_of, node_settings
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,10 @@ def finalize(model: ir.Model, signature: Signature, sizing: Sizing) -> Signature
     finalizer = _Finalizer(graph, sizing)
     padded, may_be_zero = finalizer.padded, _axes_that_may_be_empty(model, signature)
     padded.remember_sizes(graph.inputs)
-    for node in graph:  # before the rest, since this takes normalisation nodes out
-        if kind_of(node) == "Conv":
+    for node in graph:  # before the rest, since this can take normalisation nodes out
+        if operator := OPERATORS.get(kind_of(node) or ""):
             padded.writer.begin(f"{node.name}/weights", node.metadata_props)
-            arrange_weights(graph, node, padded.writer)
+            operator.finalize(graph, node, padded.writer)
             padded.flush(node)
     for node in list(graph):
         padded.writer.begin(f"{node.name}/padding", node.metadata_props)

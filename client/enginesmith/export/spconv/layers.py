@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import spconv.pytorch as spconv
 import torch
@@ -16,6 +17,7 @@ from spconv.pytorch.spatial import RemoveDuplicate
 from spconv.pytorch.tables import AddTableMisaligned
 from torch import nn
 
+from enginesmith.export.pytorch import private
 from enginesmith_shared.errors import ExportError
 from enginesmith_shared.sparse.geometry import Window
 
@@ -62,18 +64,18 @@ def check_convolution(names: LayerNames, layer: Any, weight: torch.Tensor) -> No
         raise names.refusal(layer, "has a fused activation", "prepare the model as it was before fusing")
 
 
+def patched(names: LayerNames, operators: Sequence[Patch]) -> AbstractContextManager[None]:
+    """Replace the operators' methods, refuse the layers that have no operator, and make the rest traceable."""
+    supported = [(owner, name) for owner, name, _ in operators]
+    return replaced([*operators, *(each for each in _common_patches(names) if each[:2] not in supported)])
+
+
 @contextmanager
-def patched(names: LayerNames, patches: Sequence[Patch]) -> Iterator[None]:
-    """Apply `patches`, and those that eager runs and the trace have in common."""
-    originals = []
-    try:
-        for owner, name, replacement in (*_common_patches(names), *patches):
-            originals.append((owner, name, vars(owner)[name]))
-            setattr(owner, name, _bound(replacement, getattr(owner, name)))
+def replaced(patches: Sequence[Patch]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for owner, name, replacement in patches:
+            stack.enter_context(mock.patch.object(owner, name, _bound(replacement, getattr(owner, name))))
         yield
-    finally:
-        for owner, name, original in reversed(originals):
-            setattr(owner, name, original)
 
 
 def _bound(replacement: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
@@ -125,7 +127,7 @@ def _run_sequence(original: object, sequence: nn.Module, tensor: Any) -> Any:
 
     spconv skips ordinary layers when there are no voxels: a branch on the size, which also keeps the old width.
     """
-    for layer in sequence._modules.values():
+    for layer in private.children_of(sequence).values():
         assert layer is not None
         if isinstance(tensor, spconv.SparseConvTensor) and not spconv.modules.is_spconv_module(layer):
             tensor = tensor.replace_feature(layer(tensor.features))

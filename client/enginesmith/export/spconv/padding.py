@@ -15,6 +15,7 @@ from enginesmith.export import cleanup, source_lines
 from enginesmith.export.spconv import rules_for_indices, rules_for_sizes, rules_for_values
 from enginesmith.export.spconv.rows import PaddedGraph, PaddingShows, Rows
 from enginesmith_shared.errors import ExportError
+from enginesmith_shared.graph.walk import operands
 
 _RULES: dict[str, Callable[[PaddedGraph, ir.Node], list[Rows] | None]] = {
     **rules_for_values.RULES,
@@ -25,7 +26,7 @@ _RULES: dict[str, Callable[[PaddedGraph, ir.Node], list[Rows] | None]] = {
 
 def protect(padded: PaddedGraph, node: ir.Node) -> None:
     """Rewrite one standard node so that its result does not depend on the padding."""
-    given = _rows_in(padded, [*node.inputs, *(value for inner in _inner_nodes(node) for value in inner.inputs)])
+    given = _rows_in(padded, operands(node))
     kept = _rows_in(padded, node.outputs)
     mixed = any(map(padded.mixes_rows, node.outputs))
     if not given and not kept and not mixed:
@@ -53,9 +54,3 @@ def _rows_in(padded: PaddedGraph, values: Iterable[ir.Value | None]) -> set[Rows
 def _describe(node: ir.Node) -> str:
     target = node.metadata_props.get("pkg.torch.onnx.fx_node", "").partition("target=torch.ops.aten.")[2]
     return f"{target.partition('.')[0]} ({node.op_type})" if target else node.op_type
-
-
-def _inner_nodes(node: ir.Node) -> Iterable[ir.Node]:
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            yield from ir.traversal.RecursiveGraphIterator(attribute.as_graph())

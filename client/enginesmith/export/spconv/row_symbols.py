@@ -13,10 +13,10 @@ from onnx_shape_inference import ShapeInferenceContext
 
 from enginesmith.export.spconv.rows import shape_of
 from enginesmith_shared.analysis.dispatch import shape_fn
-from enginesmith_shared.sparse.operators import kind_of
+from enginesmith_shared.sparse.nodes import kind_of
+from enginesmith_shared.sparse.operators.table import OPERATORS
 
 Dim = int | ir.SymbolicDim
-_ROWS_OF_INPUT = {"Voxels": 0, "Neighbours": 0, "Invert": 1, "Conv": 1, "MaxPool": 1}
 
 
 def unify_row_symbols(model: ir.Model) -> None:
@@ -30,8 +30,8 @@ def unify_row_symbols(model: ir.Model) -> None:
                     rows = shape_of(user.outputs[0])[0]
                     symbols.add(str(rows))
                     context.set_symbolic_value(node.outputs[0], [rows])
-        elif kind in _ROWS_OF_INPUT:
-            rows = shape_of(node.inputs[_ROWS_OF_INPUT[kind]])[0]
+        elif kind and (source := OPERATORS[kind].rows_from) is not None:
+            rows = shape_of(node.inputs[source])[0]
             node.outputs[0].shape = ir.Shape([rows, *shape_of(node.outputs[0])[1:]])
         elif symbols and (infer := shape_fn(node.domain, node.op_type, model.opset_imports[""])):
             declared = [(value.shape, value.type) for value in node.outputs]

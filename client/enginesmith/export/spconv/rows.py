@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from enginesmith.export.spconv.weights import constant_of
 from enginesmith_shared.errors import ExportError
 from enginesmith_shared.formats.signature import Check
+from enginesmith_shared.graph.walk import constant_of
 from enginesmith_shared.graph.writer import BOOL, INT32, INT64, Tensor, Writer
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from enginesmith.export.spconv.rows import PaddedGraph, PaddingShows, Rows, input_of, integers_of, shape_of
-from enginesmith.export.spconv.weights import constant_of
+from enginesmith_shared.graph.walk import constant_of
 from enginesmith_shared.graph.writer import END, INT64, Tensor
 
 

@@ -6,12 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from enginesmith_shared.formats.npz import Array
+from enginesmith_shared.graph.walk import constant_of
 from enginesmith_shared.graph.writer import Tensor, Writer
-
-
-def constant_of(value: ir.Value | None) -> Array | None:
-    tensor = None if value is None else ir.convenience.get_const_tensor(value)
-    return None if tensor is None else tensor.numpy()
 
 
 def arrange_weights(graph: ir.Graph, node: ir.Node, writer: Writer) -> None:

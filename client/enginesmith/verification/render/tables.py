@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from enginesmith.verification.report import Runner, SampleResult, VerifyReport
 from enginesmith_shared.formats.signature import describe_shapes, describe_sizes
+from enginesmith_shared.precisions import PRECISIONS
 from enginesmith_shared.scoring import Score
 from enginesmith_shared.system.timing import Latency
 
@@ -31,7 +32,7 @@ def facts(report: VerifyReport) -> list[tuple[str, str]]:
     if tolerance.max_error is not None:
         limits += f" and <= {tolerance.max_error:g}"
     precision: str = report.precision
-    if precision != "fp32":
+    if PRECISIONS[report.precision].is_low:
         precision += f", for {built.low_precision_weight_share:.0%} of the weights"
     if built.kept_fp32:
         precision += f"; {len(built.kept_fp32)} nodes kept in fp32"

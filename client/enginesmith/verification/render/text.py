@@ -7,6 +7,7 @@ import textwrap
 from enginesmith import terminal
 from enginesmith.verification.render.tables import VERDICTS, Table, facts, tables
 from enginesmith.verification.report import VerifyReport
+from enginesmith_shared.precisions import PRECISIONS
 
 
 def render_table(table: Table) -> str:
@@ -20,8 +21,9 @@ def render_text(report: VerifyReport) -> str:
     ending = [f"note: {notice}" for notice in report.notices]
     if len(report.failures) > 1:
         ending += [f"fails {failure}" for failure in report.failures]
-    if report.precision != "fp32" and not all(sample.passed or sample.error for sample in report.scored):
-        ending.append(f"hint: enginesmith explain --precision {report.precision} finds the node where it goes wrong")
+    if PRECISIONS[report.precision].is_low and not all(sample.passed or sample.error for sample in report.scored):
+        flags = f"--arch-spec {report.target} --precision {report.precision}"
+        ending.append(f"hint: enginesmith explain {flags}, with the ONNX and npz, finds the node where it goes wrong")
     ending.append(f"{VERDICTS[report.outcome]}: {report.summary}")
     blocks = [_lines(heading), *map(render_table, tables(report)), _lines(ending)]
     return "\n\n".join(blocks)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from enginesmith_shared.analysis.memory.storage import Storage
 from enginesmith_shared.analysis.shapes.dims import element_count, static_shape
-from enginesmith_shared.graph.walk import SHAPE_READERS, standard_op
+from enginesmith_shared.graph.walk import SHAPE_READERS, op_of
 
 VIEWS = frozenset({"Dropout", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 """The first output is the first input's memory under another shape."""
@@ -43,12 +43,12 @@ def unstored_tensors(nodes: Sequence[ir.Node], storage: Storage) -> set[ir.Value
     kernel: dict[ir.Node, ir.Node] = {}  # each node's last node in the same kernel
     for node in reversed(nodes):
         kernel[node] = node
-        if standard_op(node) not in _INLINED or any(value.is_graph_output() for value in node.outputs):
+        if op_of(node) not in _INLINED or any(value.is_graph_output() for value in node.outputs):
             continue
         readers = [reader for value in node.outputs for reader in _readers(value)]
         if not readers or not all(reader in kernel and _can_inline(reader, kernel) for reader in readers):
             continue
-        if len({kernel[reader] for reader in readers}) == 1 or standard_op(node) in _INDEXING:
+        if len({kernel[reader] for reader in readers}) == 1 or op_of(node) in _INDEXING:
             kernel[node] = kernel[readers[0]]
             unstored.update(node.outputs)
     return unstored
@@ -59,19 +59,19 @@ def _can_inline(reader: ir.Node, kernel: dict[ir.Node, ir.Node]) -> bool:
 
     A view that ends a kernel only names memory, so what it views must be stored.
     """
-    op_type = standard_op(reader)
+    op_type = op_of(reader)
     return kernel[reader] is not reader if op_type in VIEWS else op_type in _INLINED | _ROWWISE
 
 
 def _readers(value: ir.Value) -> list[ir.Node]:
-    return [node for node in value.consumers() if standard_op(node) not in SHAPE_READERS]
+    return [node for node in value.consumers() if op_of(node) not in SHAPE_READERS]
 
 
 def _attention_scores(nodes: Sequence[ir.Node], storage: Storage) -> set[ir.Value]:
     """The tensors between the two products of each `softmax(q @ k) @ v` that has a fused kernel: in 16 bits alone."""
     found: set[ir.Value] = set()
     for node in nodes:
-        query = node.inputs[0] if standard_op(node) == "MatMul" else None
+        query = node.inputs[0] if op_of(node) == "MatMul" else None
         shape = None if query is None else static_shape(query)
         if shape and shape[-1] <= _LARGEST_FUSED_HEAD and storage.float_bytes(query) == 2:
             found.update(_scores_after(node.outputs[0]))
@@ -88,7 +88,7 @@ def _scores_after(first: ir.Value) -> list[ir.Value]:
             if reader in seen:
                 continue
             seen.add(reader)
-            op_type = standard_op(reader)
+            op_type = op_of(reader)
             if op_type == "MatMul":
                 products += 1
             elif op_type == "Softmax" or op_type in _SCALING_AND_MASKING:

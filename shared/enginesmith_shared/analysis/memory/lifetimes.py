@@ -12,7 +12,7 @@ from enginesmith_shared.analysis.memory.fusion import ELEMENTWISE, VIEWS, unstor
 from enginesmith_shared.analysis.memory.storage import Storage
 from enginesmith_shared.analysis.shapes.dims import static_shape
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.graph.walk import live_nodes, node_ref, operands, standard_op, subgraphs
+from enginesmith_shared.graph.walk import live_nodes, node_ref, op_of, operands, subgraphs
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,14 @@ def find_peak(graph: ir.Graph, storage: Storage, device: Device) -> Peak:
             if value in unstored or value in homes or value in outputs:
                 continue
             size = storage.bytes_of(value)
-            overwrites = standard_op(node) in ELEMENTWISE and size in dying.get(step, ())
+            overwrites = op_of(node) in ELEMENTWISE and size in dying.get(step, ())
             end = last_read.get(value, step)
             changes[step + overwrites] += size
             changes[end + 1] -= size
             dying.setdefault(end, []).append(size)
 
     def moment(live: int, node: ir.Node) -> Peak:
-        is_fused_product = standard_op(node) == "MatMul" and not unstored.isdisjoint([*node.inputs, *node.outputs])
+        is_fused_product = op_of(node) == "MatMul" and not unstored.isdisjoint([*node.inputs, *node.outputs])
         return Peak(live, 0 if is_fused_product else _scratch(node, storage, device), node)
 
     return max(map(moment, itertools.accumulate(changes), nodes), key=lambda peak: peak.total, default=Peak())
@@ -63,7 +63,7 @@ def _homes(nodes: list[ir.Node], unstored: set[ir.Value]) -> dict[ir.Value, ir.V
     """For each view, the tensor that owns its memory."""
     homes: dict[ir.Value, ir.Value] = {}
     for node in nodes:
-        viewed = node.inputs[0] if standard_op(node) in VIEWS else None
+        viewed = node.inputs[0] if op_of(node) in VIEWS else None
         if viewed is not None and viewed not in unstored and node.outputs[0] not in unstored:
             homes[node.outputs[0]] = homes.get(viewed, viewed)
     return homes

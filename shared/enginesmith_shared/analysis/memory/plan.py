@@ -10,17 +10,16 @@ import onnx_ir as ir
 from enginesmith_shared.analysis.dispatch import Device
 from enginesmith_shared.analysis.memory.lifetimes import find_peak
 from enginesmith_shared.analysis.memory.storage import Storage
-from enginesmith_shared.analysis.records import RANGE_POINTS, MemoryPlan, MemoryUse, RangePoint, UnsizedTensor
 from enginesmith_shared.analysis.shapes.dims import static_shape
 from enginesmith_shared.analysis.shapes.inference import Inference, InputShapes, InputValues, UnknownShapeCause
+from enginesmith_shared.backends import BACKENDS, Backend
+from enginesmith_shared.formats.analysis import RANGE_POINTS, MemoryPlan, MemoryUse, RangePoint, UnsizedTensor
 from enginesmith_shared.formats.graph_signature import graph_inputs
 from enginesmith_shared.formats.manifest import MemoryFigures
 from enginesmith_shared.formats.signature import Signature, Step
 from enginesmith_shared.graph.walk import all_nodes, node_ref
-from enginesmith_shared.targets import Backend, Precision
+from enginesmith_shared.precisions import Precision
 
-RTX_WORKSPACE = 8_192_000
-"""The bytes that TensorRT for RTX sets aside, once, in an engine with a convolution or a matrix product of any size."""
 _WORKSPACE_USERS = ("Attention", "Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN")
 _log = logging.getLogger("enginesmith.analysis")
 
@@ -32,10 +31,10 @@ class Planner:
         self.inference = Inference(model)
         self._precision = precision
         self._backend = backend
-        self._device: Device = "gpu" if backend in ("tensorrt", "rtx") else "cpu"
+        self._device: Device = "gpu" if backend and BACKENDS[backend].on_gpu else "cpu"
         self._unsized: dict[str, UnsizedTensor] = {}
         multiplies = any(node.op_type in _WORKSPACE_USERS for node in all_nodes(self.inference.model.graph))
-        self._workspace = RTX_WORKSPACE if backend == "rtx" and multiplies else 0
+        self._workspace = BACKENDS[backend].reserved_bytes if backend and multiplies else 0
 
     def use(self, inputs: InputShapes, sizes: Mapping[str, int], values: InputValues | None = None) -> MemoryUse:
         """`sizes` gives the symbols of `inputs` their values. What depends on any other symbol is left out."""

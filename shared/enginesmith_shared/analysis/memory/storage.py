@@ -6,8 +6,9 @@ import onnx_ir as ir
 
 from enginesmith_shared.analysis.shapes.dims import element_count
 from enginesmith_shared.analysis.shapes.folding import is_small
-from enginesmith_shared.graph.walk import RANDOM, SHAPE_READERS, all_nodes, operands, standard_op, subgraphs
-from enginesmith_shared.targets import Backend, Precision
+from enginesmith_shared.backends import BACKENDS, Backend
+from enginesmith_shared.graph.walk import RANDOM, SHAPE_READERS, all_nodes, op_of, operands, subgraphs
+from enginesmith_shared.precisions import PRECISIONS, Precision
 
 _QUANTIZED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _SIXTEEN_BITS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -18,10 +19,11 @@ class Storage:
 
     def __init__(self, graph: ir.Graph, precision: Precision, backend: Backend | None) -> None:
         self._graph = graph
-        self._precision = precision
-        self._backend = backend
+        self._precision = PRECISIONS[precision]
+        self._widens = backend is not None and not BACKENDS[backend].on_gpu
+        self._narrows_float64 = backend is not None and BACKENDS[backend].is_tensorrt
         self._weights = {value for each in (graph, *graph.subgraphs()) for value in each.initializers.values()}
-        self._weights.update(node.outputs[0] for node in all_nodes(graph) if standard_op(node) == "Constant")
+        self._weights.update(node.outputs[0] for node in all_nodes(graph) if op_of(node) == "Constant")
         self.constants = set(self._weights)
         """The weights, what a builder computes from them ahead of time, and sizes, which stay on the host."""
         for node in all_nodes(graph):
@@ -30,8 +32,8 @@ class Storage:
 
     def float_bytes(self, value: ir.Value | None) -> int:
         """Of an element while `value` is computed with. ONNX Runtime widens 16-bit floats on a CPU."""
-        is_narrow = self._precision in ("fp16", "bf16") or (value is not None and value.dtype in _SIXTEEN_BITS)
-        return 2 if is_narrow and self._backend != "cpu" else 4
+        is_narrow = self._precision.float_type or (value is not None and value.dtype in _SIXTEEN_BITS)
+        return 2 if is_narrow and not self._widens else 4
 
     def weight_bytes(self) -> int:
         return sum(self.bytes_of(value) for value in self._weights if value.uses() or value.is_graph_output())
@@ -49,25 +51,25 @@ class Storage:
             return 64  # a pointer
         is_boundary = value.graph is self._graph and (value.is_graph_input() or value.is_graph_output())
         is_weight = value in self._weights
-        narrowed = value.dtype == ir.DataType.DOUBLE and self._backend in ("tensorrt", "rtx")
+        narrowed = value.dtype == ir.DataType.DOUBLE and self._narrows_float64
         if value.dtype != ir.DataType.FLOAT and not narrowed:
             return value.dtype.bitwidth
         if is_boundary and not is_weight:
             return 32
-        if self._precision == "int8":
-            return 8 if all(standard_op(node) in _QUANTIZED and index < 2 for node, index in value.uses()) else 32
-        return 16 if is_weight and self._precision != "fp32" else 8 * self.float_bytes(value)
+        if self._precision.is_quantised:
+            return 8 if all(op_of(node) in _QUANTIZED and index < 2 for node, index in value.uses()) else 32
+        return 16 if is_weight and self._precision.is_low else 8 * self.float_bytes(value)
 
     def _is_folded(self, node: ir.Node) -> bool:
         """Whether a builder computes the node ahead of time.
 
         A node that makes much from little, such as `Range` or `Expand`, is left to run.
         """
-        op_type = standard_op(node)
+        op_type = op_of(node)
         if op_type in SHAPE_READERS:
             return True
         read = operands(node)
-        if op_type is None or op_type in RANDOM or subgraphs(node) or not self.constants.issuperset(read):
+        if not op_type or op_type in RANDOM or subgraphs(node) or not self.constants.issuperset(read):
             return False
         given = sum(element_count(value) or 0 for value in read)
         made = [element_count(value) for value in node.outputs if not is_small(value)]

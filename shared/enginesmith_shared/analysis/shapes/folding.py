@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from enginesmith_shared.analysis.shapes.dims import element_count
-from enginesmith_shared.graph.walk import RANDOM, opset_of, standard_op, subgraphs
+from enginesmith_shared.graph.walk import RANDOM, op_of, opset_of, subgraphs
 
 SMALL_ELEMENTS = 256
 """Larger tensors are data: their values are never read."""
@@ -55,7 +55,7 @@ def _recipe(wanted: ir.Value) -> list[ir.Node] | None:
             return False
         if value.const_value is not None or node in ordered:
             return True
-        if node is None or standard_op(node) in {None, *RANDOM} or subgraphs(node) or len(seen) >= _MOST_NODES:
+        if node is None or op_of(node) in {"", *RANDOM} or subgraphs(node) or len(seen) >= _MOST_NODES:
             return False
         seen.add(node)
         for each in node.inputs:

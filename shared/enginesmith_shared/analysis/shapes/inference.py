@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import onnx_ir as ir
-from onnx_shape_inference import ShapeInferenceContext, infer_symbolic_shapes
+from onnx_shape_inference import ShapeInferenceContext
 
 from enginesmith_shared.analysis.dispatch import is_registered, shape_fn
 from enginesmith_shared.analysis.shapes.arithmetic import follow_sizes
@@ -17,14 +17,15 @@ from enginesmith_shared.analysis.shapes.dims import Expr, substitute, symbols_in
 from enginesmith_shared.analysis.shapes.folding import SMALL_ELEMENTS, fold, is_small
 from enginesmith_shared.errors import InputError
 from enginesmith_shared.formats.graph_signature import declared_shape, graph_inputs
+from enginesmith_shared.graph.edit import inline_functions, sorted_copy
+from enginesmith_shared.graph.inference import infer
 from enginesmith_shared.graph.walk import (
     all_nodes,
     data_tensors,
-    flat_copy,
     node_ref,
+    op_of,
     operands,
     opset_of,
-    standard_op,
     subgraphs,
 )
 from enginesmith_shared.sparse.estimates import register_operators
@@ -88,9 +89,10 @@ class Inference:
     def __init__(self, model: ir.Model) -> None:
         register_operators(model)
         try:
-            self.model = flat_copy(model, keep=is_registered)
+            self.model = sorted_copy(model)
         except ValueError as error:
             raise InputError(f"the graph is not valid: {error}", "export the model again") from error
+        inline_functions(self.model, keep=is_registered)
         graph = self.model.graph
         for value in (value for each in (graph, *graph.subgraphs()) for value in each.initializers.values()):
             if (tensor := value.const_value) is not None:
@@ -168,11 +170,11 @@ class Inference:
         try:
             if fn is not None:
                 fn(ctx, node)
-                if standard_op(node) and _is_the_librarys(fn):
+                if op_of(node) and _is_the_librarys(fn):
                     correct_shapes(ctx, node)
                     follow_sizes(ctx, node)
                     _take_known_branch(node, self.model)
-            elif node.op_identifier() in self.model.functions or standard_op(node):
+            elif node.op_identifier() in self.model.functions or op_of(node):
                 self._infer_from_body(node)
         except Exception as error:  # any shape function may raise, a user's too; the other nodes go on
             return f"its shape function failed ({error})"
@@ -198,7 +200,7 @@ class Inference:
         given = [value for value in inputs if value is not None]
         graph = ir.Graph(given, call.outputs, nodes=[call], opset_imports=self.model.opset_imports)
         alone = ir.Model(graph, ir_version=self.model.ir_version, functions=list(self.model.functions.values()))
-        infer_symbolic_shapes(alone, warn_on_missing=False)
+        infer(alone, symbolic=True)
         for value, inferred in zip(node.outputs, call.outputs, strict=True):
             value.shape, value.type = inferred.shape, inferred.type
 
@@ -229,7 +231,7 @@ class Inference:
         for value in body.inputs:
             if value in self._declared:
                 self._restore_declared(ctx, value)
-        if standard_op(node) == "Loop":
+        if op_of(node) == "Loop":
             for value, first in zip(body.inputs[2:], node.inputs[2:], strict=False):
                 if first is not None and value.shape is None:
                     value.shape, value.type = first.shape, first.type

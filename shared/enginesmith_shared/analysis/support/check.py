@@ -1,29 +1,34 @@
-"""The quick checks: what a target cannot take, known from tables, with no builder installed."""
+"""What a target cannot take once the model is lowered. It is known from tables, with no builder installed."""
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import onnx
 import onnx_ir as ir
 
-from enginesmith_shared import sparse
-from enginesmith_shared.analysis.records import Finding
 from enginesmith_shared.analysis.support import tensorrt_limits
 from enginesmith_shared.analysis.support.tensorrt_limits import Limit
-from enginesmith_shared.errors import BuildError
+from enginesmith_shared.errors import BuildError, InputError
+from enginesmith_shared.formats.analysis import Finding
 from enginesmith_shared.formats.graph_signature import graph_inputs
+from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.graph.edit import sorted_copy
 from enginesmith_shared.graph.walk import (
     data_tensors,
-    flat_copy,
+    inputs_of,
     live_nodes,
+    model_nodes,
     node_ref,
+    op_of,
     opset_of,
-    standard_op,
     subgraphs,
 )
-from enginesmith_shared.targets import Precision, Target
+from enginesmith_shared.options import BuildOptions
+from enginesmith_shared.precisions import Precision
+from enginesmith_shared.rewrites.lowering import lower
+from enginesmith_shared.targets import Target
 
 _MOST_NAMED = 10
 ORT_EXTRA_OPERATORS = frozenset({
@@ -34,37 +39,55 @@ ORT_EXTRA_OPERATORS = frozenset({
 """What ONNX Runtime adds to the standard domain."""
 
 
-def check_support(model: ir.Model, target: Target, precision: Precision) -> None:
-    """Raise `BuildError`, naming the nodes, for a model that the target's builder is certain to refuse."""
-    try:
-        findings = [finding for finding in find_unsupported(model, target, precision) if finding.certain]
-    except ValueError:
-        logging.getLogger("enginesmith.analysis").debug("the graph is left to the builder", exc_info=True)
-        return
-    if not findings:
-        return
-    lines = [f"  {finding}" for finding in findings[:_MOST_NAMED]]
-    if len(findings) > _MOST_NAMED:
-        lines.append(f"  and {len(findings) - _MOST_NAMED} more, which enginesmith inspect --arch-spec {target} lists")
-    raise BuildError(
-        "\n".join([f"{target} cannot take this model:", *lines]),
-        "\nhint: ".join(dict.fromkeys(finding.remedy for finding in findings[:_MOST_NAMED])),
-        code="unsupported_operator",
-    )
+@dataclass(frozen=True)
+class Support:
+    """What a build would make of a model."""
+
+    target: Target
+    model: ir.Model
+    """A lowered copy, which shares the weights."""
+    rewrites: tuple[str, ...]
+    findings: list[Finding]
+
+    def refusal(self) -> BuildError | None:
+        """The error, naming the nodes, for a model that the target's builder is certain to refuse."""
+        findings = [finding for finding in self.findings if finding.certain]
+        if not findings:
+            return None
+        lines = [f"  {finding}" for finding in findings[:_MOST_NAMED]]
+        if (more := len(findings) - _MOST_NAMED) > 0:
+            lines.append(f"  and {more} more, which enginesmith inspect --arch-spec {self.target} lists")
+        return BuildError(
+            "\n".join([f"{self.target} cannot take this model:", *lines]),
+            "\nhint: ".join(dict.fromkeys(finding.remedy for finding in findings[:_MOST_NAMED])),
+            code="unsupported_operator",
+        )
 
 
-def find_unsupported(model: ir.Model, target: Target, precision: Precision = "fp32") -> list[Finding]:
-    """Looks inside functions and subgraphs, and skips nodes that no output needs.
+def check_support(
+    model: ir.Model, target: Target, precision: Precision = "fp32", signature: Signature | None = None
+) -> Support:
+    """Lower a copy of the model as a build would, and find what is left that the target cannot take.
 
-    Raises `ValueError` for a graph that is not valid.
+    Raises `InputError` for a graph that is not valid.
     """
-    flat = flat_copy(model, keep=lambda domain, name: domain == sparse.DOMAIN)
-    findings = [] if target.backend == "cpu" else list(_model_findings(flat, target, precision))
-    varying = data_tensors(flat.graph, through_shapes=True)
-    for node, runs in _needed_nodes(flat.graph, varying):
-        if node.op_identifier() not in flat.functions:
-            findings += _node_findings(node, flat, target, runs)
-    return findings
+    try:
+        lowered = sorted_copy(model)
+    except ValueError as error:
+        raise InputError(f"the graph is not valid: {error}", "export the model again") from error
+    for node in model_nodes(lowered):
+        node.name = node_ref(node).name  # or an unnamed node would get a number that the user's file does not have
+    try:
+        BuildOptions(target=str(target), precision=precision).require_supported()
+        rewrites = lower(lowered, target, precision, signature).rewrites
+    except BuildError as error:
+        return Support(target, lowered, (), [Finding(kind="target", problem=error.message, remedy=str(error.hint))])
+    findings = list(_model_findings(lowered, target, precision)) if target.info.is_tensorrt else []
+    varying = data_tensors(lowered.graph, through_shapes=True)
+    for node, runs in _needed_nodes(lowered.graph, varying):
+        if node.op_identifier() not in lowered.functions:
+            findings += _node_findings(node, lowered, target, runs)
+    return Support(target, lowered, rewrites, findings)
 
 
 def _model_findings(model: ir.Model, target: Target, precision: Precision) -> Iterator[Finding]:
@@ -87,16 +110,17 @@ def _needed_nodes(graph: ir.Graph, varying: set[ir.Value], runs: bool = True) ->
     """Each node, and whether it is sure to reach the builder: a branch on a constant may be dropped."""
     for node in live_nodes(graph):
         yield node, runs
-        is_settled = standard_op(node) == "If" and varying.isdisjoint(node.inputs)
+        is_settled = op_of(node) == "If" and varying.isdisjoint(node.inputs)
         for body in subgraphs(node):
             yield from _needed_nodes(body, varying, runs and not is_settled)
 
 
 def _node_findings(node: ir.Node, model: ir.Model, target: Target, runs: bool) -> Iterator[Finding]:
-    if target.backend == "cpu":
-        limits = {"operator": list(_unknown_to_onnxruntime(node, model))}
-    else:
+    limits = {}
+    if target.info.is_tensorrt:
         limits = {"operator": list(tensorrt_limits.operator_limits(node, target)), "type": list(_node_types(node))}
+    elif target.info.module == "onnxruntime":
+        limits = {"operator": list(_unknown_to_onnxruntime(node, model))}
     for kind, each in limits.items():
         for limit in each:
             fields = {**vars(limit), "certain": limit.certain and runs}
@@ -105,9 +129,9 @@ def _node_findings(node: ir.Node, model: ir.Model, target: Target, runs: bool) -
 
 def _node_types(node: ir.Node) -> Iterator[Limit]:
     """A type is reported where it enters the graph, and not again at each node that it passes through."""
-    if standard_op(node) == "Cast":
+    if op_of(node) == "Cast":
         yield from _type_limits(ir.DataType(node.attributes.get_int("to") or 0), "the result")
-    inputs = [value for value in node.inputs if value is not None]
+    inputs = inputs_of(node)
     if node.op_type in tensorrt_limits.NO_UINT8 and any(value.dtype == ir.DataType.UINT8 for value in inputs):
         yield Limit("TensorRT takes uint8 in and out, but does not compute in it", "cast it to float or int32 first")
     for value in inputs:
@@ -122,7 +146,7 @@ def _type_limits(dtype: ir.DataType | None, subject: str) -> Iterator[Limit]:
 
 
 def _unknown_to_onnxruntime(node: ir.Node, model: ir.Model) -> Iterator[Limit]:
-    domain = "" if standard_op(node) else node.domain
+    domain = "" if op_of(node) else node.domain
     if domain.startswith(("com.microsoft", "com.ms.")) or onnx.defs.has(node.op_type, domain):
         return
     if domain or node.op_type not in ORT_EXTRA_OPERATORS:

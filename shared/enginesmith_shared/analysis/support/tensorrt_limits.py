@@ -12,8 +12,9 @@ from dataclasses import dataclass
 import onnx
 import onnx_ir as ir
 
-from enginesmith_shared.analysis.shapes.folding import SMALL_ELEMENTS
-from enginesmith_shared.targets import Precision, Target
+from enginesmith_shared.graph.walk import constant_of
+from enginesmith_shared.precisions import PRECISIONS, Precision
+from enginesmith_shared.targets import Target
 
 _OUTSIDE = "do this step outside the model, or compile for cpu"
 _MASK = "keep the size fixed: multiply by the mask or use torch.where, and drop the rows outside the model"
@@ -128,9 +129,7 @@ def opset_limit(opset: int, target: Target) -> Limit | None:
 def precision_limits(model: ir.Model, target: Target, precision: Precision) -> Iterator[Limit]:
     """Never certain, since the tensors in question may have another type than the precision's."""
     before_ampere = target.sm is not None and target.sm < 80
-    if precision == "bf16" and before_ampere:
-        yield Limit(f"sm_{target.sm} has no bf16", "use --precision fp16", certain=False)
-    if precision != "fp32" or target.backend != "rtx":
+    if PRECISIONS[precision].is_low or target.backend != "rtx":
         return
     op_types = {node.op_type for node in model.graph.all_nodes()}
     if before_ampere and op_types & {"Gemm", "MatMul"}:
@@ -178,7 +177,7 @@ def _is_read(value: ir.Value) -> bool:
 def _top_k(node: ir.Node) -> int:
     """0 where k is not a constant."""
     k = node.inputs[1] if len(node.inputs) > 1 else None
-    tensor = ir.convenience.get_const_tensor(k) if k else None
-    if tensor is None or not 0 < tensor.size <= SMALL_ELEMENTS:
+    array = constant_of(k)
+    if array is None or not array.size:
         return int(node.attributes.get_int("k") or 0)
-    return int(tensor.numpy().max())
+    return int(array.max())

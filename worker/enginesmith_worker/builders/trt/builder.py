@@ -9,14 +9,16 @@ from typing import Any
 
 from enginesmith_runtime.devices import Gpu, find_gpus, platform_name
 from enginesmith_runtime.trt.cuda import Driver
-from enginesmith_runtime.trt.library import PRODUCTS, load_tensorrt, register_bundled_plugins
+from enginesmith_runtime.trt.library import load_tensorrt, register_bundled_plugins
+from enginesmith_shared.backends import BACKENDS, Backend
 from enginesmith_shared.errors import BuildError
 from enginesmith_shared.formats.manifest import BuiltBy
 from enginesmith_shared.protocol.rest import WorkerTarget
 from enginesmith_shared.system.files import whole_file
-from enginesmith_shared.targets import RTX_SMS, Backend, Target
+from enginesmith_shared.targets import RTX_SMS, Target
 from enginesmith_worker.build_log import log
 from enginesmith_worker.builders.base import Builder, BuildTask, Built
+from enginesmith_worker.builders.trt.config import SETTERS, make_config
 from enginesmith_worker.builders.trt.messages import Messages, progress_monitor
 from enginesmith_worker.builders.trt.network import add_profiles, bound_shape_inputs, parse_graph
 
@@ -26,18 +28,22 @@ _PORTABLE_SMS = tuple(sm for sm in RTX_SMS if sm >= 80)
 
 
 class TensorRTBuilder(Builder):
+    options = SETTERS.keys()
+    takes_any_operator = False
+
     def __init__(self, backend: Backend) -> None:
         self.backend: Backend = backend
+        self._info = BACKENDS[backend]
 
     def preload(self) -> None:
         load_tensorrt(self.backend)
 
     def targets(self, gpu: int | None) -> list[WorkerTarget]:
         device = _find_gpu(gpu)
-        if self.backend == "tensorrt" and device is None:
+        if self._info.builds_on_gpu and device is None:
             return []
         version = load_tensorrt(self.backend).__version__
-        builder = f"{PRODUCTS[self.backend]} {version} {platform_name()}"
+        builder = f"{self._info.product} {version} {platform_name()}"
         announced = []
         for target in self._buildable(version, device):
             runs_on = device if device and device.sm in _capabilities(target) else None
@@ -56,26 +62,26 @@ class TensorRTBuilder(Builder):
         if target not in self._buildable(version, device):
             found = f"{device.name} (sm_{device.sm})" if device else "no GPU"
             raise BuildError(
-                f"this worker cannot build for {target}: it has {PRODUCTS[self.backend]} {version} and {found}",
+                f"this worker cannot build for {target}: it has {self._info.product} {version} and {found}",
                 "start a worker on that GPU and release; enginesmith targets lists what the live ones build for",
             )
         return BuiltBy(
             backend=self.backend,
             version=version,
             platform=platform_name(),
-            device=device.name if device and self.backend == "tensorrt" else None,
+            device=device.name if device and self._info.builds_on_gpu else None,
             compute_capabilities=_capabilities(target),
         )
 
     def _buildable(self, version: str, device: Gpu | None) -> list[Target]:
-        if self.backend == "rtx":
-            return [Target("rtx", sm) for sm in (None, *RTX_SMS)]
+        if not self._info.builds_on_gpu:
+            return [Target(self.backend, sm) for sm in (None, *RTX_SMS)]
         major, minor = version.split(".")[:2]
         return [Target("tensorrt", device.sm, each) for each in (None, major, f"{major}.{minor}")] if device else []
 
     def build(self, task: BuildTask) -> Built:
         trt = load_tensorrt(self.backend)
-        with _on_gpu(_find_gpu(task.gpu)), Messages(trt, PRODUCTS[self.backend]) as messages:
+        with _on_gpu(_find_gpu(task.gpu)), Messages(trt, self._info.product) as messages:
             builder = trt.Builder(messages.native)
             network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
             messages.require(network is not None, "create a network")
@@ -85,9 +91,9 @@ class TensorRTBuilder(Builder):
             parse_graph(parser, network, task, messages)
             signature, notices = bound_shape_inputs(network, task.signature, task.samples)
 
-            config = self._configure(trt, builder, task.target, messages)
+            config = make_config(trt, builder, task, messages)
             add_profiles(builder, config, network, signature, messages)
-            cache_file = task.timing_cache if self.backend == "tensorrt" else None  # RTX times no kernels
+            cache_file = task.timing_cache if self._info.builds_on_gpu else None
             cache = _attach_timing_cache(config, cache_file, messages) if cache_file else None
             monitor = progress_monitor(trt, task.on_stage)
             config.progress_monitor = monitor
@@ -98,18 +104,6 @@ class TensorRTBuilder(Builder):
             if cache_file and cache is not None:
                 _save_timing_cache(cache, cache_file)
             return Built(ENGINE, signature, messages.memory(), tuple(notices))
-
-    def _configure(self, trt: Any, builder: Any, target: Target, messages: Messages) -> Any:
-        config = builder.create_builder_config()
-        messages.require(config is not None, "create a builder configuration")
-        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-        # TF32 has the ten mantissa bits of fp16, which would undo a node's being kept in fp32.
-        config.clear_flag(trt.BuilderFlag.TF32)
-        if self.backend == "rtx" and target.sm:
-            config.num_compute_capabilities = 1
-            capability = getattr(trt.ComputeCapability, f"SM{target.sm}")
-            messages.require(config.set_compute_capability(capability, 0), f"build for sm_{target.sm}")
-        return config
 
 
 def _capabilities(target: Target) -> tuple[int, ...]:

@@ -19,6 +19,7 @@ _NO_DRIVER = re.compile(r"(CUDA|Cuda Runtime).*(error:? 35|driver version is ins
 _ERRORS_SHOWN = 3
 _HINTS = {
     "turing": "TensorRT for RTX has fewer kernels for sm_75; try --precision fp16, or the target sm_75",
+    "workspace": "raise --workspace, or leave it out",
     "memory": "lower the top of the range, or use a lower precision; enginesmith inspect shows what needs the memory",
 }
 _GENERAL_HINT = "the job's log has every message; enginesmith inspect --arch-spec shows what the target cannot take"

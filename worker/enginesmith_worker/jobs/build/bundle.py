@@ -12,16 +12,18 @@ from pathlib import Path
 
 import onnx
 
-from enginesmith_shared import __version__, analysis
+from enginesmith_shared import __version__
+from enginesmith_shared.analysis.memory.plan import figures_of
+from enginesmith_shared.backends import BACKENDS
 from enginesmith_shared.formats.bundle import write_bundle
 from enginesmith_shared.formats.captures import Captures, write_captures
 from enginesmith_shared.formats.manifest import BUILD_LOG, BUILT_ONNX, CAPTURES, GRAPH_CHECK, BuiltBy, Manifest
 from enginesmith_shared.formats.onnx_files import save_onnx
 from enginesmith_shared.protocol.rest import JobReport
+from enginesmith_shared.protocol.specs import BuildSpec
 from enginesmith_shared.system.extras import require
 from enginesmith_shared.targets import parse_target
 from enginesmith_worker.build_log import log, logging_to
-from enginesmith_worker.build_request import BuildRequest
 from enginesmith_worker.builders import BuildTask, builder_for
 from enginesmith_worker.jobs.build.graph import make_graph
 from enginesmith_worker.jobs.build.measurement import (
@@ -31,9 +33,22 @@ from enginesmith_worker.jobs.build.measurement import (
     samples_to_check,
     why_not_measured,
 )
-from enginesmith_worker.precision.report import require_buildable
+from enginesmith_worker.jobs.build.request import BuildRequest
+from enginesmith_worker.jobs.task import JobTask
 
-_PACKAGES = {"cpu": "onnxruntime", "tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
+
+def run_build(task: JobTask, on_stage: Callable[[str], None]) -> JobReport:
+    spec = task.spec
+    assert isinstance(spec, BuildSpec)
+    request = BuildRequest(
+        onnx=task.inputs / spec.onnx_path,
+        npz=task.inputs / spec.npz_path if spec.npz else None,
+        options=spec.options,
+        output=task.output,
+        timing_cache=task.timing_cache,
+        gpu=task.gpu,
+    )
+    return build_bundle(request, on_stage)
 
 
 def build_bundle(request: BuildRequest, on_stage: Callable[[str], None]) -> JobReport:
@@ -54,17 +69,16 @@ def build_bundle(request: BuildRequest, on_stage: Callable[[str], None]) -> JobR
 def _build(request: BuildRequest, scratch: Path, members: Path, on_stage: Callable[[str], None]) -> JobReport:
     started = time.monotonic()
     options, target = request.options, parse_target(request.options.target)
-    require_buildable(target, options.precision)
+    options.require_supported()
     builder = builder_for(target.backend)
+    builder.require_options(options)
     built_by = builder.describe(target, request.gpu)
-    log.info(
-        "building for %s in %s, with %s %s", target, options.precision, _PACKAGES[target.backend], built_by.version
-    )
+    log.info("building for %s in %s, with %s %s", target, options.precision, target.info.module, built_by.version)
 
     graph = make_graph(request, target, scratch, on_stage)
     saved = (members if options.keep_onnx else scratch) / BUILT_ONNX
     # TensorRT maps external weights, which saves it and us a copy. The other two uses need one whole file.
-    save_onnx(graph.model, saved, external=None if options.keep_onnx or target.backend == "cpu" else True)
+    save_onnx(graph.model, saved, external=None if options.keep_onnx or not target.info.is_tensorrt else True)
     not_measured = why_not_measured(built_by, graph.samples, request.gpu)
     notices, checking = list(graph.notices), None
     if not_measured and graph.samples:
@@ -74,7 +88,7 @@ def _build(request: BuildRequest, scratch: Path, members: Path, on_stage: Callab
 
     on_stage("building")
     task = BuildTask(
-        saved, graph.signature, graph.samples, target, members, request.timing_cache, request.gpu, on_stage
+        saved, graph.signature, graph.samples, target, members, request.timing_cache, request.gpu, on_stage, options
     )
     built = builder.build(task)
     build_seconds = time.monotonic() - started
@@ -101,6 +115,8 @@ def _build(request: BuildRequest, scratch: Path, members: Path, on_stage: Callab
         model_id=graph.model_id,
         target=str(target),
         precision=options.precision,
+        options=options.model_dump(mode="json"),
+        rewrites=graph.rewrites,
         precision_report=graph.precision_report,
         built_by=built_by,
         tools=_tool_versions(built_by),
@@ -108,7 +124,7 @@ def _build(request: BuildRequest, scratch: Path, members: Path, on_stage: Callab
         not_measured=not_measured,
         notices=tuple(notices),
         memory_plan=graph.memory_plan,
-        estimated_memory=analysis.figures_of(graph.memory_plan),
+        estimated_memory=figures_of(graph.memory_plan),
         builder_memory=built.memory,
         build_seconds=build_seconds,
     )
@@ -129,5 +145,5 @@ def _tool_versions(built_by: BuiltBy) -> dict[str, str]:
         "python": platform.python_version(),
         "onnx": onnx.__version__,
         "onnxruntime": require("onnxruntime", "cpu").__version__,
-        _PACKAGES[built_by.backend]: built_by.version,
+        BACKENDS[built_by.backend].module: built_by.version,
     }

@@ -9,18 +9,18 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from enginesmith_shared import analysis, sparse
-from enginesmith_shared.analysis.records import MemoryPlan
-from enginesmith_shared.formats.graph_signature import resolve_model
+from enginesmith_shared.analysis.memory.plan import try_plan_memory
+from enginesmith_shared.formats.analysis import MemoryPlan
+from enginesmith_shared.formats.graph_signature import resolve_model, with_output_shapes
 from enginesmith_shared.formats.manifest import PrecisionReport
 from enginesmith_shared.formats.onnx_files import OnnxFile, load_onnx
 from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.precisions import PRECISIONS
+from enginesmith_shared.rewrites.lowering import lower
 from enginesmith_shared.targets import Target
 from enginesmith_worker.build_log import log
-from enginesmith_worker.build_request import BuildRequest
-from enginesmith_worker.passes import normalise
-from enginesmith_worker.passes.inputs import with_output_shapes
+from enginesmith_worker.jobs.build.request import BuildRequest
 from enginesmith_worker.precision.plan import Plan, plan_precision
 from enginesmith_worker.precision.report import report_precision
 
@@ -36,6 +36,7 @@ class Graph:
     plan: Plan
     precision_report: PrecisionReport
     memory_plan: MemoryPlan | None
+    rewrites: tuple[str, ...]
     notices: tuple[str, ...]
     as_prepared: bool
     """Whether it still does the very arithmetic that prepare checked across the range."""
@@ -43,18 +44,20 @@ class Graph:
 
 def make_graph(request: BuildRequest, target: Target, scratch: Path, on_stage: Callable[[str], None]) -> Graph:
     precision = request.options.precision
+    is_low = PRECISIONS[precision].is_low
     on_stage("reading the model")
     source = _load_mapped(request.onnx)
     resolved = resolve_model(source, request.npz)
     model, signature, samples = source.model, resolved.signature, resolved.samples
-    memory_plan = analysis.try_plan_memory(model, signature, precision, target.backend)
-    imported = dict(model.opset_imports)
-    notices = resolved.notices + normalise(model, signature, target.backend, precision)
-    rewritten = sparse.DOMAIN in imported or imported.get("") != model.opset_imports.get("") or bool(notices)
+    memory_plan = try_plan_memory(model, signature, precision, target.backend)
+    lowered = lower(model, target, precision, signature)
+    notices = [*resolved.notices, *lowered.notices]
+    if lowered.rewrites:
+        log.info("rewrites: %s", ", ".join(lowered.rewrites))
     if not resolved.stamp:
         signature = with_output_shapes(signature, model)
 
-    if precision != "fp32":
+    if is_low:
         on_stage(f"converting to {precision}")
     plan = plan_precision(model, signature, samples, precision, request.options.keep_fp32, scratch)
     plan.apply(model)
@@ -63,14 +66,17 @@ def make_graph(request: BuildRequest, target: Target, scratch: Path, on_stage: C
     for node in plan.kept:
         log.info("kept in fp32: %s (%s): %s", node.name, node.op_type, node.reason)
     share = f"{report.low_precision_weight_share:.1%} of the weights are in low precision"
-    if precision != "fp32":
+    if is_low:
         log.info("%d nodes in %s, %d kept in fp32; %s", len(plan.lowered), precision, len(plan.kept), share)
     elif report.low_precision_weight_share:
         notices.append(f"fp32 leaves the model's own types as they are, and {share}")
 
     model_id = resolved.stamp.model_id if resolved.stamp else source.model_id()
-    as_prepared = resolved.stamp is not None and precision == "fp32" and not rewritten
-    return Graph(model, model_id, signature, samples, plan, report, memory_plan, (*notices, *plan.notices), as_prepared)
+    as_prepared = resolved.stamp is not None and not is_low and lowered.same_arithmetic
+    notices += plan.notices
+    return Graph(
+        model, model_id, signature, samples, plan, report, memory_plan, lowered.rewrites, tuple(notices), as_prepared
+    )
 
 
 def _load_mapped(path: Path) -> OnnxFile:

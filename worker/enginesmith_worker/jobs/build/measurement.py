@@ -9,6 +9,7 @@ from pathlib import Path
 from enginesmith_runtime.devices import why_cannot_run
 from enginesmith_runtime.measure import capture
 from enginesmith_runtime.session import Session
+from enginesmith_shared.backends import BACKENDS, Backend
 from enginesmith_shared.errors import EnginesmithError
 from enginesmith_shared.formats.captures import Captures
 from enginesmith_shared.formats.manifest import BuiltBy
@@ -16,10 +17,9 @@ from enginesmith_shared.formats.onnx_files import save_onnx
 from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.formats.signature import Signature, describe_shapes
 from enginesmith_shared.scoring import TOLERANCES, score_outputs
-from enginesmith_shared.targets import Backend
 from enginesmith_worker.build_log import log
-from enginesmith_worker.build_request import BuildRequest
 from enginesmith_worker.jobs.build.graph import Graph
+from enginesmith_worker.jobs.build.request import BuildRequest
 from enginesmith_worker.precision.floats import FLOAT_TYPES
 
 _LARGE_MODEL_BYTES = 32 << 20
@@ -28,7 +28,7 @@ _LARGE_MODEL_BYTES = 32 << 20
 def why_not_measured(built_by: BuiltBy, samples: Sequence[Sample], gpu: int | None) -> str | None:
     if not samples:
         return "it was compiled without an npz, so there were no inputs to run it on"
-    if built_by.backend == "cpu":
+    if not BACKENDS[built_by.backend].on_gpu:
         return None
     if gpu is None:
         return "the worker that built it has no GPU"

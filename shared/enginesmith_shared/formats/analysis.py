@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Literal
 
+from enginesmith_shared.backends import Backend
 from enginesmith_shared.formats.records import Record
-from enginesmith_shared.targets import Backend, Precision
+from enginesmith_shared.precisions import Precision
 
 RangePoint = Literal["min", "opt", "max"]
 RANGE_POINTS: tuple[RangePoint, ...] = ("min", "opt", "max")

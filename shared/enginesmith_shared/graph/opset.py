@@ -7,15 +7,18 @@ import onnx.version_converter
 import onnx_ir as ir
 
 from enginesmith_shared.errors import BuildError
-from enginesmith_worker.passes.structure import is_standard
+from enginesmith_shared.graph.walk import op_of
 
 _READ_BYTES = 1024  # the converter reads axes and shapes, never weights
 _FIRST_WITH_NODE_METADATA = 10
 _FIRST_WITH_RESIZE_MODES = 11
 
 
-def raise_opset(model: ir.Model, oldest: int) -> None:
-    """Needs a flat graph. Leaves it at opset `oldest` or later, with an IR version that is no newer than it needs."""
+def raise_opset(model: ir.Model, oldest: int) -> bool:
+    """Convert a graph with no functions to opset `oldest`, if it is older. Returns whether it was.
+
+    The IR version is left no newer than the graph needs.
+    """
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     found = model.opset_imports.get("", oldest)
@@ -26,6 +29,7 @@ def raise_opset(model: ir.Model, oldest: int) -> None:
     opsets = [onnx.helper.make_opsetid(*pair) for pair in model.opset_imports.items()]
     needed = onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True)
     model.ir_version = max(needed, min(model.ir_version, _FIRST_WITH_NODE_METADATA))
+    return found < oldest
 
 
 def _converted(model: ir.Model, found: int, wanted: int) -> ir.Graph:
@@ -43,7 +47,7 @@ def _converted(model: ir.Model, found: int, wanted: int) -> ir.Graph:
         proto = onnx.version_converter.convert_version(ir.serde.serialize_model(model), wanted)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         raise BuildError(
-            f"this build needs opset {wanted}, and the model's opset {found} cannot be converted: {error}",
+            f"opset {wanted} is needed, and the model's opset {found} cannot be converted: {error}",
             f"export the model at opset {wanted} or later",
         ) from error
     converted = ir.serde.deserialize_model(proto).graph
@@ -59,6 +63,6 @@ def _converted(model: ir.Model, found: int, wanted: int) -> ir.Graph:
 def _keep_old_resizing(graph: ir.Graph) -> None:
     """Opset 11 changed where Resize samples by default, and the converter does not make up for it."""
     for node in graph.all_nodes():
-        if is_standard(node, "Resize"):
+        if op_of(node) == "Resize":
             node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
             node.attributes.add(ir.AttrString("nearest_mode", "floor"))

@@ -1,11 +1,11 @@
-"""What a build child is asked to do."""
+"""A build's files and options."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
 from enginesmith_shared.formats.records import Record
-from enginesmith_shared.protocol.rest import BuildOptions
+from enginesmith_shared.options import BuildOptions
 
 
 class BuildRequest(Record):

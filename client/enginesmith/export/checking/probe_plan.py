@@ -1,0 +1,118 @@
+"""Which sizes are probed, given what the source model can run and what the budget allows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+
+from enginesmith.export.checking import probe_inputs
+from enginesmith.export.checking.limits import Limits
+from enginesmith.export.checking.probe_sizes import Probe, corner_probes, stored_probes, sweep_probes
+from enginesmith.export.checking.reference_runner import ReferenceRun, ReferenceRunner, Skipped
+from enginesmith.export.ranges.axes import AxisNames, Sizes, all_ranges
+from enginesmith.export.sources.base import CannotRun, Trace
+from enginesmith_shared.formats.signature import Signature, Step, describe_sizes
+
+_TRACE_SIZES_TRIED = 64
+_SWEEP_WORK = 256 << 20
+"""The bytes that the sweep's runs may touch together. A count of work, unlike a time, is the same on every run."""
+
+
+class _Unrunnable(Exception):
+    def __init__(self, sizes: Sizes, error: CannotRun) -> None:
+        self.sizes = sizes
+        self.error = error
+
+
+class ProbePlan:
+    """Its signature gains a step wherever the source model turns out to take only some sizes."""
+
+    def __init__(self, reference: ReferenceRunner, signature: Signature) -> None:
+        self._reference = reference
+        self._signature = signature
+        self._example = signature.sizes_of(signature.example_shapes)
+        self._skipped: dict[object, str] = {}
+
+    @property
+    def names(self) -> AxisNames:
+        return AxisNames(self._signature, self._reference.source.positions)
+
+    @property
+    def skipped(self) -> tuple[str, ...]:
+        """A sentence for each check that was left out."""
+        return tuple(self._skipped.values())
+
+    def note_skipped(self, sentence: str) -> None:
+        self._skipped[sentence] = sentence
+
+    def trace_sizes(self, near: Sizes | None = None) -> Sizes:
+        """Sizes to trace at, by default near the example's.
+
+        At size 0 or 1 PyTorch takes shortcuts that hold for no other size, so a trace is made at 2 or more.
+        """
+        sizes = self._example if near is None else near
+        for symbol, bounds in all_ranges(self._signature).items():
+            if sizes[symbol] < 2 and bounds.min < bounds.max:
+                larger = [*range(2, min(max(bounds.max, 2), _TRACE_SIZES_TRIED) + 1), bounds.max]
+                candidates = (sizes | {symbol: size} for size in larger)
+                sizes = next((each for each in candidates if self._reference.failure(each) is None), sizes)
+        return sizes
+
+    def stored(self) -> list[Probe]:
+        """The probes for the npz. Where the max is beyond the budget, the largest size within it stands in."""
+        probes = stored_probes(self._signature)
+        sizes, ranges = self._signature.sizes_at("max"), all_ranges(self._signature)
+        while any(sizes[symbol] > self._example[symbol] for symbol in sizes) and not self._reference.affords(sizes):
+            steps = {symbol: self._signature.steps.get(symbol, Step()) for symbol in sizes}
+            halved = {s: steps[s].nearest(max(size // 2, self._example[s]), ranges[s]) for s, size in sizes.items()}
+            sizes = self._example if halved == sizes else halved
+        is_new = sizes not in (self._example, self._signature.sizes_at("max"))
+        return [*probes, Probe("large", sizes)] if is_new else probes
+
+    def fixed(self) -> list[Probe]:
+        """The stored probes and the corners, smallest first: those fail fastest, and foretell the others' times."""
+        probes = [*self.stored(), *corner_probes(self._signature)]
+        return sorted(probes, key=lambda probe: probe_inputs.input_bytes(self._signature, probe.sizes))
+
+    def runs(self, probes: Iterable[Probe], *, required: bool = False) -> Iterator[tuple[Probe, ReferenceRun]]:
+        """Run the source model at each probe, noting those that are skipped. Use it inside `until_runnable`."""
+        for probe in probes:
+            try:
+                yield probe, self._reference.answer(probe.sizes, required=required)
+            except Skipped as reason:
+                text = f"the {probe.label} probe ({describe_sizes(probe.sizes)}) was skipped: {reason}"
+                self._skipped.setdefault(self._reference.key(probe.sizes), text)
+            except CannotRun as error:
+                raise _Unrunnable(probe.sizes, error) from None
+
+    def sweep(self, trace: Trace, is_checked: Callable[[Sizes], bool]) -> Iterator[tuple[Probe, ReferenceRun]]:
+        """Further sizes, until a fixed amount of work is done. Use it inside `until_runnable`.
+
+        The example's neighbours come first. With no guards only they reveal a step, so then they always run.
+        """
+        always, work_left = 0 if trace.guards() else len(self._example), _SWEEP_WORK
+        for number, probe in enumerate(sweep_probes(self._signature)):
+            if is_checked(probe.sizes):
+                continue
+            if number >= always:
+                work = trace.run_work(probe.sizes, probe_inputs.input_bytes(self._signature, probe.sizes))
+                if work > min(work_left, _SWEEP_WORK // 4):
+                    continue
+                work_left -= work
+            try:
+                with suppress(Skipped):
+                    yield probe, self._reference.answer(probe.sizes, keep=False)
+            except CannotRun as error:
+                raise _Unrunnable(probe.sizes, error) from None
+
+    def until_runnable(self, trace: Trace, check: Callable[[], object]) -> None:
+        """Repeat `check`, leaving out sizes, until the source model runs at every size that it asks for."""
+        while True:
+            self._skipped.clear()
+            try:
+                check()
+                return
+            except _Unrunnable as stop:
+                frozen = any(map(trace.freezing, self._example))
+                limits = Limits(self._reference, self.names, [] if frozen else trace.guards())
+                self._signature = limits.exclude(stop.sizes, stop.error)

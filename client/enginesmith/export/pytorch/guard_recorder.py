@@ -1,0 +1,70 @@
+"""Recording the guards of a trace, each with the line of the model that caused it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from enginesmith.export import source_lines
+from enginesmith.export.checking.guards import Guard
+from enginesmith.export.pytorch import private
+from enginesmith.export.pytorch.symbolic_python import Namespace
+
+
+class GuardRecorder:
+    """For one trace. `free_axes` has, for each input, the symbol of each axis that is free."""
+
+    def __init__(self, free_axes: Sequence[dict[int, str]]) -> None:
+        self.free_axes = free_axes
+        self.symbols: dict[Any, Any] = {}
+        """PyTorch's symbols, and ours for each."""
+        self.freezers: list[Namespace] = []
+        """The globals of the code that turned a size into a Python number."""
+        self._environment: private.ShapeEnvironment | None = None
+        self._recorded: list[Guard] = []
+
+    def begin(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Call inside the trace, with its inputs."""
+        sizes: list[tuple[str, Any]] = [
+            (symbol, tensor.shape[dim])
+            for tensor, axes in zip(tensors, self.free_axes, strict=True)
+            for dim, symbol in axes.items()
+            if isinstance(tensor.shape[dim], torch.SymInt)
+        ]
+        self.symbols = {private.expression_of(size): sympy.Symbol(symbol, integer=True) for symbol, size in sizes}
+        first: dict[str, Any] = {}
+        for symbol, size in sizes:
+            private.assume(first.setdefault(symbol, size) == size)
+        if sizes:
+            self._environment = private.ShapeEnvironment(sizes[0][1], self._record)
+
+    def guards(self, roundings: Sequence[Guard] = ()) -> list[Guard]:
+        """Branches, then what operators require, such as equal sizes for a concatenation, then `roundings`."""
+        required = [
+            Guard(condition, source_lines.text_stack(stack), is_branch=False)
+            for condition, stack in (self._environment.requirements() if self._environment else ())
+        ]
+        guards: dict[Any, Guard] = {}
+        for guard in (*self._recorded, *required, *roundings):
+            if guard.condition.free_symbols <= self.symbols.keys():
+                condition = guard.condition.xreplace(self.symbols)
+                if condition.free_symbols:
+                    guards.setdefault(condition, Guard(condition, guard.stack, guard.is_branch))
+        return list(guards.values())
+
+    def is_frozen(self, symbol: str) -> bool:
+        """Whether the trace made a free axis a constant."""
+        theirs = [key for key, ours in self.symbols.items() if ours.name == symbol]
+        return bool(theirs and self._environment and self._environment.is_constant(theirs[0]))
+
+    def _record(self, condition: Any) -> None:
+        frames = list(source_lines.frames_from(inspect.currentframe()))[1:]
+        asker = next(frame for frame in frames if not frame.f_code.co_filename.endswith(private.GUARD_MACHINERY))
+        is_branch = source_lines.line_of(asker).is_model_code
+        self._recorded.append(Guard(condition, tuple(map(source_lines.line_of, reversed(frames))), is_branch))
+        if is_branch and any(frame.f_code.co_name in private.FREEZING_FUNCTIONS for frame in frames):
+            self.freezers.append(asker.f_globals)

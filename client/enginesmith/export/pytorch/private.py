@@ -1,0 +1,97 @@
+"""Every private or experimental API of PyTorch and onnxscript that prepare uses.
+
+A new release of either can change them without notice. So pyproject.toml caps both at the tested minor release, and
+`self_check` shows on every run that guards are still seen. Start here when raising the caps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from onnxscript import rewriter
+from onnxscript.rewriter.rules.common import _no_op
+from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false, statically_known_true
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode", "free_unbacked_symbols", "guard_or_false", "statically_known_true"]
+
+GUARD_MACHINERY = ("symbolic_shapes.py", "sym_node.py", "recording.py", "torch/__init__.py", "pytorch/private.py")
+"""The files whose frames lie between the code that asks about a size and the recording of its guard."""
+FX_LOGGER = "torch.fx._symbolic_trace"
+FREEZING_FUNCTIONS = ("guard_int", "guard_float")
+"""The functions that turn a symbolic size into a Python number."""
+
+
+class _GuardList(list[Any]):
+    def __init__(self, guards: Sequence[Any], on_guard: Callable[[Any], None]) -> None:
+        super().__init__(guards)
+        self._on_guard = on_guard
+
+    def append(self, guard: Any) -> None:
+        super().append(guard)
+        self._on_guard(guard.expr)
+
+
+class ShapeEnvironment:
+    """What PyTorch knows of the sizes in one trace. `on_guard` is called with each new condition, as it is made."""
+
+    def __init__(self, size: torch.SymInt, on_guard: Callable[[Any], None]) -> None:
+        self._env = size.node.shape_env
+        # PyTorch's own list does not keep the line that asked.
+        self._env.guards = _GuardList(self._env.guards, on_guard)
+
+    def requirements(self) -> Iterator[tuple[Any, str]]:
+        """The conditions that operators require, each with its traceback as text."""
+        for group in self._env.deferred_runtime_asserts.values():
+            yield from ((each.expr, "".join(each.stack.format())) for each in group)
+
+    def is_constant(self, symbol: Any) -> bool:
+        return not self._env.replace(symbol).free_symbols
+
+
+def expression_of(size: Any) -> Any:
+    """A size, symbolic or not, as a SymPy expression of PyTorch's symbols."""
+    return size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat) else sympy.sympify(size)
+
+
+def assume(condition: Any) -> None:
+    """Tell the trace that a condition on sizes holds."""
+    torch._check(condition)
+
+
+def guarding_sizes_0_and_1() -> AbstractContextManager[object]:
+    """Stop PyTorch from assuming that no size is 0 or 1, in which case a branch on those leaves no guard."""
+    patch: AbstractContextManager[object] = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    return patch
+
+
+def detecting_causal_masks_with(detect: Callable[..., bool]) -> AbstractContextManager[object]:
+    return mock.patch.object(torch.nn.modules.transformer, "_detect_is_causal_mask", detect)
+
+
+def replacing_no_op_rules(rules: Sequence[Any]) -> AbstractContextManager[object]:
+    """Give the exporter's optimiser `rules` in place of its own for arithmetic that changes nothing."""
+    others = (rule for rule in rewriter._DEFAULT_REWRITE_RULES if rule not in _no_op.rules.rules)
+    kept = (_no_op.dropout_zero_rule, _no_op.dropout_inference_rule, *others)
+    return mock.patch.object(rewriter, "_DEFAULT_REWRITE_RULES", (*rules, *kept))
+
+
+def uncompiled(module: Any) -> Any:
+    """The module that `torch.compile` wraps, or the module itself."""
+    return getattr(module, "_orig_mod", module)
+
+
+def children_of(module: torch.nn.Module) -> Mapping[str, torch.nn.Module | None]:
+    """Unlike `children()`, this lists a module as often as it is used."""
+    return module._modules
+
+
+def edit_count(tensor: torch.Tensor) -> int:
+    """A number that changes whenever the tensor is edited in place."""
+    return tensor._version

@@ -1,0 +1,109 @@
+"""spconv's layers that prepare exports, one class each. The other half of each is in `enginesmith_shared.sparse`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+import spconv.pytorch as spconv
+import torch
+from spconv.pytorch.conv import SparseConvolutionBase
+from spconv.pytorch.pool import SparseMaxPool
+
+from enginesmith.export.spconv.eager import Observer
+from enginesmith.export.spconv.layers import DENSE, check_convolution
+from enginesmith.export.spconv.tracing import Tracer, batch_of, features_node, sparse_node, sparse_result
+from enginesmith.export.spconv.weights import arrange_weights
+from enginesmith_shared.graph.writer import Writer
+from enginesmith_shared.sparse.nodes import attributes_for
+
+
+class SpconvOperator:
+    """The class's name is the op type of its node. `run` and `trace` replace `method`, a method of spconv's."""
+
+    method: tuple[type, str]
+
+    run: Callable[..., Any]
+    """Computes the reference. It takes an `Observer`, `original`, and then the method's own arguments."""
+    trace: Callable[..., Any]
+    """Records the layer as sparse nodes. It takes a `Tracer` in place of the observer."""
+
+    def finalize(self, graph: ir.Graph, node: ir.Node, writer: Writer) -> None:
+        """Edit the exported node, before any capacity is set. What is written goes in front of it."""
+
+
+class Conv(SpconvOperator):
+    method = (SparseConvolutionBase, "_conv_forward")
+
+    def run(
+        self,
+        observer: Observer,
+        original: Any,
+        layer: Any,
+        _: bool,
+        tensor: Any,
+        weight: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        check_convolution(observer.names, layer, weight)
+        if not layer.conv1x1:
+            observer.visit(observer.names(layer), tensor)
+        return observer.result(
+            original(layer, True, tensor, weight, *args, **kwargs)
+        )  # on a CPU only training adds a bias
+
+    def trace(
+        self,
+        tracer: Tracer,
+        original: Any,
+        layer: Any,
+        _: bool,
+        tensor: Any,
+        weight: Any,
+        bias: Any,
+        added: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        if layer.conv1x1:
+            return original(layer, False, tensor, weight, bias, added, **kwargs)
+        route = tracer.route(layer, tensor)
+        features = features_node("Conv", tensor, route, len(weight), weight, bias)
+        return sparse_result(layer, tensor, route, features if added is None else features + added.features)
+
+    def finalize(self, graph: ir.Graph, node: ir.Node, writer: Writer) -> None:
+        arrange_weights(graph, node, writer)
+
+
+class MaxPool(SpconvOperator):
+    method = (SparseMaxPool, "forward")
+
+    def run(self, observer: Observer, original: Any, layer: Any, tensor: Any) -> Any:
+        observer.visit(observer.names(layer), tensor)
+        return observer.result(original(layer, tensor))
+
+    def trace(self, tracer: Tracer, original: Any, layer: Any, tensor: Any) -> Any:
+        route = tracer.strided(layer, tracer.sites(tensor, tracer.names(layer)))
+        return sparse_result(layer, tensor, route, features_node("MaxPool", tensor, route, tensor.features.shape[1]))
+
+
+class Dense(SpconvOperator):
+    method = (spconv.SparseConvTensor, "dense")
+
+    def run(self, observer: Observer, original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        observer.visit(DENSE, tensor)
+        return original(tensor, *args, **kwargs)
+
+    def trace(self, tracer: Tracer, original: Any, tensor: Any, channels_first: bool = True) -> torch.Tensor:
+        sites, channels = tracer.sites(tensor, DENSE), tensor.features.shape[1]
+        shape = [channels, *sites.grid.shape] if channels_first else [*sites.grid.shape, channels]
+        return sparse_node(
+            "Dense",
+            [tensor.features, sites.coords, batch_of(tensor)],
+            attributes_for(sites.grid, channels_first=channels_first),
+            [(tensor.features.dtype, [tensor.batch_size, *shape])],
+        )[0]
+
+
+OPERATORS = {each.__name__: each() for each in SpconvOperator.__subclasses__()}

@@ -1,0 +1,46 @@
+"""Running `prepare` in a process of its own, since two model files may each import a different `utils`."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from enginesmith import terminal
+from enginesmith.service.failures import as_exception
+from enginesmith_shared.errors import EnginesmithError, InputError, file_error
+from enginesmith_shared.protocol.rest import JobError
+from enginesmith_shared.system.processes import python_command
+
+
+def prepare_in_child(**arguments: Any) -> EnginesmithError | None:
+    """Call `prepare` with these arguments, and return the error that it raised, if any."""
+    with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:
+        failure = Path(folder, "error.json")
+        command = python_command(__name__, json.dumps(arguments, default=str), str(failure))
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+        if output := done.stderr.strip():
+            terminal.status(output)
+        if failure.exists():
+            error = JobError.model_validate_json(failure.read_bytes())
+            return as_exception(error, InputError if done.returncode == InputError.exit_code else EnginesmithError)
+    return EnginesmithError(f"prepare exited with {done.returncode}") if done.returncode else None
+
+
+def main() -> None:
+    from enginesmith.export.api import prepare
+
+    arguments, failure = sys.argv[1:]
+    try:
+        result = prepare(**json.loads(arguments), on_progress=terminal.status)
+    except (EnginesmithError, OSError) as raised:
+        error = raised if isinstance(raised, EnginesmithError) else file_error(raised)
+        terminal.status(f"error: {error}")
+        record = JobError(code=error.code, message=terminal.plain(error.message), hint=error.hint)
+        Path(failure).write_text(record.model_dump_json(), encoding="utf-8")
+        sys.exit(error.exit_code)
+    for text in (*result.notices, *result.skipped):
+        terminal.notice(text)

@@ -1,0 +1,62 @@
+"""Copying a model, and replacing its nodes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from enginesmith_shared.graph.walk import all_nodes, node_ref
+from enginesmith_shared.graph.writer import Tensor, Writer
+
+
+def sorted_copy(model: ir.Model) -> ir.Model:
+    """A copy with its nodes in an order that can run. It shares the weights.
+
+    Raises `ValueError` for a graph that has a cycle, or reads a tensor that nothing makes.
+    """
+    try:
+        copy = model.clone()
+    except RuntimeError:  # cloning needs sorted nodes; a trip through protobuf does not
+        copy = ir.serde.deserialize_model(ir.serde.serialize_model(model))
+        _require_producers(copy)
+    copy.graph.sort()
+    return copy
+
+
+def inline_functions(model: ir.Model, keep: Callable[[str, str], bool]) -> bool:
+    """Inline every function but the (domain, name) to `keep`. Returns whether any was."""
+    if model.functions:
+        # A function that cannot be inlined stays a call.
+        with contextlib.suppress(ValueError, ir.passes.PassError, ir.passes.PreconditionError):
+            return InlinePass(lambda function: not keep(function.domain, function.name))(model).modified
+    return False
+
+
+def replace_node(node: ir.Node, *results: Tensor) -> None:
+    """Put what the results' writer has written in the node's place, with one result for each of its outputs."""
+    assert node.graph is not None
+    replace_outputs(node, results[0].writer, dict(zip(node.outputs, results, strict=True)))
+    node.graph.remove(node, safe=True)
+
+
+def replace_outputs(node: ir.Node, writer: Writer, results: Mapping[ir.Value, Tensor]) -> None:
+    """Insert what has been written after the node, and give each result the name, type and readers of its output.
+
+    A result must be a new value. To pass an input through, write an Identity.
+    """
+    assert node.graph is not None
+    values = [result.value for result in results.values()]
+    ir.convenience.replace_nodes_and_values(node.graph, node, [], writer.take(), list(results), values)
+
+
+def _require_producers(model: ir.Model) -> None:
+    for node in all_nodes(model.graph):
+        for value in node.inputs:
+            if value is not None and value.graph is None:
+                raise ValueError(f"{node_ref(node)} reads {value.name}, which nothing in the graph makes")
+    for value in model.graph.outputs:
+        if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
+            raise ValueError(f"nothing in the graph makes the output {value.name}")

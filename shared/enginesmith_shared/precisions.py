@@ -1,0 +1,70 @@
+"""The precisions, one row each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from enginesmith_shared.errors import InputError
+from enginesmith_shared.targets import Target
+
+Precision = Literal["fp32", "fp16", "bf16", "int8"]
+
+
+@dataclass(frozen=True)
+class PrecisionInfo:
+    aliases: tuple[str, ...]
+    limits: dict[str, float]
+    """The default tolerance of `verify`."""
+    float_type: str | None = None
+    """The 16-bit ONNX type that nodes compute in, if they do."""
+    is_quantised: bool = False
+    """Whether weights and activations go through Q/DQ pairs, whose scales come from the samples."""
+    oldest_opset: int = 7  # the oldest that ONNX Runtime and TensorRT read
+    first_sm: int | None = None
+    """The first GPU that has the type, for one that a CPU lacks."""
+    unbuildable: tuple[str, ...] = ()
+    """Operators that TensorRT for RTX cannot build in it, and that therefore stay in fp32."""
+
+    @property
+    def is_low(self) -> bool:
+        return self.is_quantised or self.float_type is not None
+
+
+PRECISIONS: dict[Precision, PrecisionInfo] = {
+    "fp32": PrecisionInfo(("float32",), {"rel_l2": 1e-3, "cosine": 0.99999, "max_rel_error": 5e-3}),
+    "fp16": PrecisionInfo(
+        ("float16", "half"), {"rel_l2": 2e-2, "cosine": 0.999, "max_rel_error": 1e-1}, float_type="FLOAT16"
+    ),
+    "bf16": PrecisionInfo(
+        ("bfloat16",),
+        {"rel_l2": 8e-2, "cosine": 0.995, "max_rel_error": 3e-1},
+        float_type="BFLOAT16",
+        oldest_opset=22,  # convolution and pooling in bfloat16
+        first_sm=80,
+        unbuildable=("ConvTranspose", "GRU"),
+    ),
+    "int8": PrecisionInfo(
+        (),
+        {"rel_l2": 2e-1, "cosine": 0.98, "max_rel_error": 5e-1},
+        is_quantised=True,
+        oldest_opset=13,  # scales for each channel
+    ),
+}
+
+
+def parse_precision(text: str) -> Precision:
+    name = text.strip().lower()
+    for precision, info in PRECISIONS.items():
+        if name == precision or name in info.aliases:
+            return precision
+    raise InputError(f"unknown precision {text!r}", f"the known precisions are {', '.join(PRECISIONS)}")
+
+
+def precisions_of(target: Target) -> list[Precision]:
+    """The precisions that a target can build."""
+    return [
+        name
+        for name, info in PRECISIONS.items()
+        if info.first_sm is None or (target.info.on_gpu and (target.sm or info.first_sm) >= info.first_sm)
+    ]

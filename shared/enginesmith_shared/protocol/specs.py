@@ -1,0 +1,140 @@
+"""The kinds of job. A spec holds everything that decides a job's result, which is always a bundle."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from abc import abstractmethod
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, SerializerFunctionWrapHandler, ValidationError, model_serializer
+
+from enginesmith_shared import __version__
+from enginesmith_shared.errors import InputError
+from enginesmith_shared.formats.records import Record
+from enginesmith_shared.options import OPTIONS, BuildOptions
+from enginesmith_shared.precisions import Precision
+from enginesmith_shared.protocol.features import features
+from enginesmith_shared.system.files import is_contained
+
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+_NAME_BYTES, _PATH_BYTES = 255, 1024
+
+
+class JobSpec(Record):
+    model_config = ConfigDict(extra="forbid")  # an option that was ignored would build the wrong engine
+
+    kind: str
+    target: str
+    precision: Precision = "fp32"
+
+    @abstractmethod
+    def blobs(self) -> dict[str, str]:
+        """The SHA-256 of each input file, by its path in the job's folder."""
+
+    def needs(self) -> frozenset[str]:
+        """The features that a worker must have, as far as the request shows them."""
+        return features("kind", [self.kind]) | features("precision", [self.precision])
+
+    def cache_key(self) -> str:
+        """The request's half of the cache key. Every field is part of it."""
+        fields = json.dumps([__version__, self.model_dump(mode="json")], sort_keys=True)
+        return hashlib.sha256(fields.encode()).hexdigest()
+
+    def check(self) -> None:
+        """Raise for a spec that no worker could run, without reading its files."""
+
+    @property
+    def has_samples(self) -> bool:
+        """Whether it runs an engine, and so prefers a worker that has the device."""
+        return False
+
+    @model_serializer(mode="wrap")
+    def _without_defaults(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        """Leave out what is at its default, so that an older release takes whatever needs nothing new."""
+        fields = type(self).model_fields
+        dumped = serialize(self)
+        kept = {
+            name: value
+            for name, value in dumped.items()
+            if getattr(self, name) != fields[name].get_default(call_default_factory=True)
+        }
+        return kept if self.kind == _DEFAULT_KIND else kept | {"kind": self.kind}
+
+
+class BuildSpec(BuildOptions, JobSpec):
+    """Build an engine from an ONNX model."""
+
+    kind: Literal["build"] = "build"
+    onnx: Sha256
+    external_data: dict[str, Sha256] = Field(default_factory=dict)
+    """External weight files, by the location that the ONNX gives them."""
+    npz: Sha256 | None = None
+
+    @property
+    def options(self) -> BuildOptions:
+        return BuildOptions(**{name: getattr(self, name) for name in OPTIONS})
+
+    @property
+    def onnx_path(self) -> str:
+        return self._unused_path("model.onnx")
+
+    @property
+    def npz_path(self) -> str:
+        return self._unused_path("samples.npz")
+
+    @property
+    def has_samples(self) -> bool:
+        return self.npz is not None
+
+    def blobs(self) -> dict[str, str]:
+        return {self.onnx_path: self.onnx, **self.external_data, **({self.npz_path: self.npz} if self.npz else {})}
+
+    def needs(self) -> frozenset[str]:
+        return super().needs() | features("option", self.given())
+
+    def cache_key(self) -> str:
+        return JobSpec.cache_key(self.model_copy(update={"keep_fp32": tuple(sorted(set(self.keep_fp32)))}))
+
+    def check(self) -> None:
+        paths = {PurePosixPath(location) for location in self.external_data}
+        for location in self.external_data:
+            path = PurePosixPath(location)
+            fits = len(location.encode()) <= _PATH_BYTES and all(len(p.encode()) <= _NAME_BYTES for p in path.parts)
+            if not (is_contained(location) and fits and paths.isdisjoint(path.parents)):
+                raise InputError(
+                    f"external_data names {location!r}, which is not a file's path inside the model's folder",
+                    "keep every weight file beside or below the ONNX file",
+                    code="invalid_request",
+                )
+        self.require_supported()
+
+    def _unused_path(self, name: str) -> str:
+        taken = {PurePosixPath(location).parts[0] for location in self.external_data}
+        while name in taken:
+            name = f"_{name}"
+        return name
+
+
+SPECS: dict[str, type[JobSpec]] = {
+    "build": BuildSpec,
+}
+_DEFAULT_KIND = "build"
+
+
+def kind_of(fields: Mapping[str, Any]) -> str:
+    return str(fields.get("kind", _DEFAULT_KIND))
+
+
+def parse_spec(fields: Mapping[str, Any]) -> JobSpec:
+    """Raises `InputError` for a kind, an option or a value that this release does not know."""
+    unknown = f"the job kind {kind_of(fields)!r}"
+    if spec := SPECS.get(kind_of(fields)):
+        try:
+            return spec.model_validate(fields)
+        except ValidationError as error:
+            unknown = ", ".join(dict.fromkeys(f"the job's {each['loc'][0]}" for each in error.errors()))
+    raise InputError(f"enginesmith {__version__} does not know {unknown}", "upgrade the worker", code="unknown_feature")

@@ -1,0 +1,19 @@
+"""Inlines the model's functions, but for the sparse operators, which have a rewrite of their own."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedOpsetsPass
+
+from enginesmith_shared.graph.edit import inline_functions
+from enginesmith_shared.rewrites.base import Context, Rewrite
+from enginesmith_shared.sparse.nodes import DOMAIN
+
+
+def run(model: ir.Model, context: Context) -> bool:
+    changed = inline_functions(model, keep=lambda domain, name: domain == DOMAIN)
+    RemoveUnusedOpsetsPass()(model)
+    return changed
+
+
+rewrite = Rewrite(run, same_arithmetic=True)

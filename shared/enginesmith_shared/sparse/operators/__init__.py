@@ -1,0 +1,1 @@
+"""The sparse operators, one class in each file. `table` lists them."""

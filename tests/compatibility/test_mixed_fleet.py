@@ -1,0 +1,74 @@
+"""The first release's own client, worker, gateway and builder plug-in, beside today's."""
+
+import json
+
+import pytest
+
+from enginesmith import BuildError, Engine, InputError
+from enginesmith_shared.formats.bundle import read_manifest
+from enginesmith_shared.formats.onnx_files import save_onnx
+from tests.support.fleet import Fleet, assert_built_once, assert_right_bundle, compile_arguments, scripted_model, submit
+from tests.support.models import parse_model
+from tests.support.servers import Redis
+from tests.support.source_trees import python_path, released_tree
+
+pytest.importorskip("tensorrt_rtx")
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    return released_tree("b50dc86", tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory, release):
+    """Today's gateway, and a released worker."""
+    with Redis() as redis, Fleet(tmp_path_factory.mktemp("fleet"), broker_url=redis.url, lease_seconds=4) as fleet:
+        fleet.gateway()
+        fleet.worker(PYTHONPATH=python_path(release))
+        yield fleet
+
+
+def test_a_released_client_and_worker_build_through_todays_gateway(fleet, release, tmp_path):
+    model, old = scripted_model(tmp_path), {"PYTHONPATH": python_path(release)}
+    assert fleet.run("--version", **old).stdout == "enginesmith 0.1.0\n"
+    done = fleet.run(*compile_arguments(model, tmp_path / "m.tgz", "--precision", "fp32", "--json"), **old)
+    assert done.returncode == 0, done.stderr
+    assert read_manifest(tmp_path / "m.tgz").tools["enginesmith"] == "0.1.0"
+    assert_right_bundle(model, tmp_path / "m.tgz")
+    for command in (["targets"], ["jobs", "list"], ["jobs", "logs", json.loads(done.stdout)["id"]]):
+        assert fleet.run(*command, **old).returncode == 0
+
+
+def test_a_released_worker_is_never_given_a_new_option(fleet, release, tmp_path):
+    client, model = fleet.client(), scripted_model(tmp_path / "new")
+    with pytest.raises(BuildError, match="no live worker for rtx knows the option workspace"):
+        submit(client, model, arch_spec="rtx", workspace="1GiB")
+    waiting = submit(client, model, arch_spec="rtx", workspace="1GiB", wait_for_worker=True, priority=9)
+    plain = client.wait(submit(client, model, arch_spec="rtx", priority=0).id)
+    assert (plain.worker, client.job(waiting.id).attempts) == ("worker-0", 0)
+
+    # Today's worker, with the release's own plug-in.
+    today = fleet.worker(PYTHONPATH=str(release))
+    try:
+        built = client.wait(waiting.id, output=tmp_path / "new.tgz")
+        assert (built.worker, built.cached) == (today.name, False)
+        assert Engine(tmp_path / "new.tgz").manifest.options["workspace"] == 1 << 30
+        assert waiting.id in fleet.run("jobs", "list", PYTHONPATH=python_path(release)).stdout
+        assert fleet.run("inspect", tmp_path / "new.tgz", PYTHONPATH=python_path(release)).returncode == 0
+    finally:
+        today.kill()
+
+
+def test_todays_client_and_worker_build_through_a_released_gateway(release, tmp_path):
+    with Redis() as redis, Fleet(tmp_path, broker_url=redis.url) as fleet:
+        fleet.gateway(PYTHONPATH=python_path(release))
+        fleet.worker(PYTHONPATH=str(release))
+        client, model = fleet.client(), scripted_model(tmp_path / "model")
+        assert_built_once(client, submit(client, model), model)
+        assert len(model.starts()) == 1  # so the release's plug-in ran in today's worker
+        with pytest.raises(InputError, match="workspace"):
+            submit(client, model, arch_spec="rtx", workspace="1GiB")
+        save_onnx(parse_model("g (float[4] x) => (float[?] y) { y = Unique(x) }"), tmp_path / "unique.onnx")
+        with pytest.raises(BuildError, match="TensorRT has no Unique"):
+            client.compile(tmp_path / "unique.onnx", arch_spec="rtx")
