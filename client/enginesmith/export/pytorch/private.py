@@ -14,12 +14,19 @@ from unittest import mock
 import sympy
 import torch
 from onnxscript import rewriter
+from onnxscript.function_libs.torch_lib.ops.nn import aten_scaled_dot_product_attention as translate_attention
 from onnxscript.rewriter.rules.common import _no_op
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false, statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["TorchDispatchMode", "free_unbacked_symbols", "guard_or_false", "statically_known_true"]
+__all__ = [
+    "TorchDispatchMode",
+    "free_unbacked_symbols",
+    "guard_or_false",
+    "statically_known_true",
+    "translate_attention",
+]
 
 GUARD_MACHINERY = ("symbolic_shapes.py", "sym_node.py", "recording.py", "torch/__init__.py", "pytorch/private.py")
 """The files whose frames lie between the code that asks about a size and the recording of its guard."""

@@ -20,13 +20,14 @@ import torch
 
 from enginesmith.export import cleanup, source_lines
 from enginesmith.export.checking.guards import Guard, evaluate
-from enginesmith.export.pytorch import export_errors, private
+from enginesmith.export.pytorch import export_errors, private, size_arithmetic
 from enginesmith.export.pytorch.guard_recorder import GuardRecorder
 from enginesmith.export.pytorch.layers import exportable_layers
 from enginesmith.export.pytorch.optimizer import exact_rewrites
-from enginesmith.export.pytorch.size_arithmetic import TRANSLATIONS, floor_negative_quotients, rounding_guards
+from enginesmith.export.pytorch.size_arithmetic import floor_negative_quotients, rounding_guards
 from enginesmith.export.pytorch.symbolic_python import Namespace, symbolic_python
 from enginesmith.export.pytorch.tensors import Arguments, flatten_outputs
+from enginesmith.export.pytorch.translations import attention, floats, integers
 from enginesmith.export.ranges.axes import AxisNames, Sizes, all_ranges
 from enginesmith.export.sources.base import Trace
 from enginesmith.export.sources.extension import Extension
@@ -38,6 +39,7 @@ from enginesmith_shared.rewrites.lowering import lower
 
 OPSET = 20
 """The newest that every TensorRT 10 parses."""
+_TRANSLATIONS = size_arithmetic.TRANSLATIONS | integers.TRANSLATIONS | floats.TRANSLATIONS | attention.TRANSLATIONS
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,7 @@ class TorchTrace(Trace):
                     self._program,
                     dynamo=True,
                     opset_version=OPSET,
-                    custom_translation_table=TRANSLATIONS,
+                    custom_translation_table=_TRANSLATIONS,
                     verbose=False,
                 )
         except Exception as error:

@@ -1,0 +1,1 @@
+"""Translations that replace the exporter's own, where those are wrong on some values."""
