@@ -17,8 +17,9 @@ from enginesmith_runtime.session import Session
 from enginesmith_shared.backends import BACKENDS
 from enginesmith_shared.errors import InputError
 from enginesmith_shared.formats.bundle import read_manifest, unpack_bundle
-from enginesmith_shared.formats.manifest import Manifest
+from enginesmith_shared.formats.manifest import BUILT_ONNX, Manifest
 from enginesmith_shared.formats.npz import Arrays
+from enginesmith_shared.system.extras import require
 from enginesmith_shared.system.files import StrPath
 
 
@@ -32,9 +33,20 @@ class Engine:
 
     `threads` limits a `cpu` engine's own threads. `gpu` picks the GPU by index. With `cuda_graphs`, runs that repeat
     their shapes replay a recorded CUDA graph.
+
+    With `simulate`, the graph that the builder was given runs on the CPU in place of the engine, with a GPU's
+    rounding and the same checks. The bundle must have been compiled with `--keep-onnx`.
     """
 
-    def __init__(self, bundle: StrPath, *, gpu: int = 0, threads: int | None = None, cuda_graphs: bool = True) -> None:
+    def __init__(
+        self,
+        bundle: StrPath,
+        *,
+        gpu: int = 0,
+        threads: int | None = None,
+        cuda_graphs: bool = True,
+        simulate: bool = False,
+    ) -> None:
         if threads is not None and threads < 1:
             raise InputError(f"threads is {threads}", "pass 1 or more, or None for one thread for each core")
         self.manifest = read_manifest(bundle)
@@ -42,11 +54,14 @@ class Engine:
         self._gpu = gpu
         self._threads = threads
         self._cuda_graphs = cuda_graphs
+        self._simulate = simulate
         self._lock = threading.Lock()
         self._session: Session | None = None
         self._closed = False
         backend = BACKENDS[self.manifest.built_by.backend]
-        if not backend.on_gpu and importlib.util.find_spec(backend.module):
+        if simulate and BUILT_ONNX not in self.manifest.members:
+            raise InputError(f"the bundle {bundle} has no graph to simulate", "compile it again with --keep-onnx")
+        if simulate or (not backend.on_gpu and importlib.util.find_spec(backend.module)):
             self.load()
         else:
             unpack_bundle(self._path, None)
@@ -98,13 +113,16 @@ class Engine:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Engine {self._path.name}: {self.manifest.target}, {self.manifest.precision}>"
+        how = ", simulated" if self._simulate else ""
+        return f"<Engine {self._path.name}: {self.manifest.target}, {self.manifest.precision}{how}>"
 
     def _loaded(self) -> Session:
         with self._lock:
             if self._closed:
                 raise closed_error()
-            if self._session is None:
+            if self._session is None and self._simulate:
+                self._session = self._simulated()
+            elif self._session is None:
                 with unpacked_engine(self._path, self.manifest, self._gpu) as engine_path:
                     self._session = Session(
                         self.manifest,
@@ -116,13 +134,28 @@ class Engine:
                     )
             return self._session
 
+    def _simulated(self) -> Session:
+        require("onnxruntime", "cpu")
+        from enginesmith_runtime.ort.simulation import simulated_session
+        from enginesmith_shared.formats.onnx_files import load_onnx
+
+        with _unpacked(self._path, self.manifest, BUILT_ONNX) as graph:
+            return simulated_session(load_onnx(graph).model, self.manifest, graph.parent, self._threads)
+
 
 @contextmanager
 def unpacked_engine(bundle: StrPath, manifest: Manifest, gpu: int) -> Iterator[Path]:
     """The bundle's engine as a file that lasts for the block, once every check before loading has passed."""
     require_can_run(manifest.built_by, gpu)
+    with _unpacked(bundle, manifest, manifest.engine) as path:
+        yield path
+
+
+@contextmanager
+def _unpacked(bundle: StrPath, manifest: Manifest, member: str) -> Iterator[Path]:
+    """One member, with the file of weights that may lie beside it."""
     with tempfile.TemporaryDirectory(prefix="enginesmith-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
-        if unpack_bundle(bundle, folder, lambda member: member.startswith(manifest.engine)) != manifest:
+        if unpack_bundle(bundle, folder, lambda each: each.startswith(member)) != manifest:
             raise InputError(f"the bundle {bundle} was replaced after it was opened", "open it again")
-        yield folder / manifest.engine
+        yield folder / member

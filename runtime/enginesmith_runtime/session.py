@@ -47,31 +47,11 @@ class Session:
         """Inputs go by position, by name, or in one dict. The result has the signature's outputs, in order."""
         produced = self.runner.run(*self.inputs.check(args, named))
         try:
-            return self._finish(produced)
+            return visible_outputs(self.signature, produced)
         except KeyError as error:
             raise ExecutionError(
                 f"the engine has no output {error}, which its signature lists", "compile it again"
             ) from error
-
-    def _finish(self, produced: Arrays) -> Arrays:
-        for check in self.signature.checks:
-            count, limit = (int(value) for value in produced[check.output].flat)
-            if count > limit:
-                error = CapacityExceededError if check.kind == "capacity" else InvalidValueError
-                raise error(_fill_in(check.message, count, limit), _fill_in(check.hint, count, limit))
-        outputs = {}
-        for spec in self.signature.outputs:
-            array = produced[spec.name]
-            if spec.rows_from:
-                rows = int(produced[spec.rows_from].item())
-                if not 0 <= rows <= len(array):
-                    raise CapacityExceededError(
-                        f"output {spec.name} has {rows} rows, and room for {len(array)}",
-                        "prepare again with --worst-case-capacity",
-                    )
-                array = array[:rows]
-            outputs[spec.name] = array
-        return outputs
 
     def close(self) -> None:
         self.runner.close()
@@ -81,6 +61,28 @@ class Session:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def visible_outputs(signature: Signature, produced: Arrays) -> Arrays:
+    """The signature's outputs at their true size, from all that a graph produced. Raises if one of its checks fails."""
+    for check in signature.checks:
+        count, limit = (int(value) for value in produced[check.output].flat)
+        if count > limit:
+            error = CapacityExceededError if check.kind == "capacity" else InvalidValueError
+            raise error(_fill_in(check.message, count, limit), _fill_in(check.hint, count, limit))
+    outputs = {}
+    for spec in signature.outputs:
+        array = produced[spec.name]
+        if spec.rows_from:
+            rows = int(produced[spec.rows_from].item())
+            if not 0 <= rows <= len(array):
+                raise CapacityExceededError(
+                    f"output {spec.name} has {rows} rows, and room for {len(array)}",
+                    "prepare again with --worst-case-capacity",
+                )
+            array = array[:rows]
+        outputs[spec.name] = array
+    return outputs
 
 
 def _fill_in(template: str, count: int, limit: int) -> str:

@@ -16,6 +16,8 @@ class PrecisionInfo:
     aliases: tuple[str, ...]
     limits: dict[str, float]
     """The default tolerance of `verify`."""
+    tie_margin: float
+    """Two candidates of a decision tie if they differ by less than this share of their size."""
     float_type: str | None = None
     """The 16-bit ONNX type that nodes compute in, if they do."""
     is_quantised: bool = False
@@ -32,13 +34,19 @@ class PrecisionInfo:
 
 
 PRECISIONS: dict[Precision, PrecisionInfo] = {
-    "fp32": PrecisionInfo(("float32",), {"rel_l2": 1e-3, "cosine": 0.99999, "max_rel_error": 5e-3}),
+    "fp32": PrecisionInfo(
+        ("float32",), {"rel_l2": 1e-3, "cosine": 0.99999, "max_rel_error": 5e-3, "top1": 0.999}, tie_margin=1e-4
+    ),
     "fp16": PrecisionInfo(
-        ("float16", "half"), {"rel_l2": 2e-2, "cosine": 0.999, "max_rel_error": 1e-1}, float_type="FLOAT16"
+        ("float16", "half"),
+        {"rel_l2": 2e-2, "cosine": 0.999, "max_rel_error": 1e-1, "top1": 0.98},
+        tie_margin=1e-2,
+        float_type="FLOAT16",
     ),
     "bf16": PrecisionInfo(
         ("bfloat16",),
-        {"rel_l2": 8e-2, "cosine": 0.995, "max_rel_error": 3e-1},
+        {"rel_l2": 8e-2, "cosine": 0.995, "max_rel_error": 3e-1, "top1": 0.95},
+        tie_margin=5e-2,
         float_type="BFLOAT16",
         oldest_opset=22,  # convolution and pooling in bfloat16
         first_sm=80,
@@ -46,7 +54,8 @@ PRECISIONS: dict[Precision, PrecisionInfo] = {
     ),
     "int8": PrecisionInfo(
         (),
-        {"rel_l2": 2e-1, "cosine": 0.98, "max_rel_error": 5e-1},
+        {"rel_l2": 2e-1, "cosine": 0.98, "max_rel_error": 5e-1, "top1": 0.9},
+        tie_margin=1.5e-1,
         is_quantised=True,
         oldest_opset=13,  # scales for each channel
     ),

@@ -122,7 +122,7 @@ CASES = {
 def test_the_graph_is_right_across_the_range(name, tmp_path):
     result = CASES[name].prepare(tmp_path)
     CASES[name].assert_right(result)
-    assert result.skipped == ()
+    assert all("masked probe was skipped: the model" in each for each in result.skipped)
     assert result.signature.steps == {}
     if not name.endswith(("sized by data", "by scatter")):  # tensorrt_rtx has neither
         assert_tensorrt_parses(result.onnx)

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from enginesmith_shared.scoring import TOLERANCES, score
+from enginesmith_shared.scoring import TOLERANCES, score_outputs
 
 NAN, INF = float("nan"), float("inf")
 
 
 def fp32_score(expected, actual):
-    return score("y", np.asarray(expected), np.asarray(actual), TOLERANCES["fp32"])
+    return score_outputs({"y": np.asarray(expected)}, {"y": np.asarray(actual)}, TOLERANCES["fp32"])[0]
 
 
 def test_the_figures():

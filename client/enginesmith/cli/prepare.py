@@ -24,6 +24,10 @@ def command(
             help="Split a free axis into bands, each tuned on its own: N=1..64..128,129..512..1024. Repeatable.",
         ),
     ] = None,
+    input_values: Annotated[
+        list[str] | None,
+        Option(metavar="INPUT=RANGE", help="The values that an input takes, such as timestep=0..999. Repeatable."),
+    ] = None,
     npz: Annotated[Path | None, Option(help="The inputs for an existing ONNX, by name or in order.")] = None,
     nnz_headroom: Annotated[
         float | None, Option(help="Static sparse models: each layer's capacity over its measured count.")
@@ -55,6 +59,7 @@ def command(
         reference_out,
         dynamic_dim=dynamic_dim or (),
         bands=bands or (),
+        input_values=input_values or (),
         npz=npz,
         nnz_headroom=nnz_headroom,
         worst_case_capacity=worst_case_capacity,

@@ -21,6 +21,19 @@ def command(
         float | None, typer.Option(help="Largest error of one value, over the largest value. Default: by precision.")
     ] = None,
     max_error: Annotated[float | None, typer.Option(help="Largest absolute error of one value.")] = None,
+    tolerance: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="OUTPUT:KEY=VALUE", help="A limit for one output or metric: boxes:rel_l2=0.05. Repeatable."
+        ),
+    ] = None,
+    unordered: Annotated[
+        list[str] | None, typer.Option(metavar="OUTPUT", help="Its rows may come in any order. Repeatable.")
+    ] = None,
+    metric: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE.py:FUNCTION", help="Your own function of (expected, actual), run here. Repeatable."),
+    ] = None,
     max_latency_ms: Annotated[float | None, typer.Option(help="Fail if the p50 at any sample is above this.")] = None,
     baseline: Annotated[
         Path | None, typer.Option(metavar="OLD.tgz", help="Fail if slower than this bundle, on the same device.")
@@ -38,7 +51,7 @@ def command(
 ) -> None:
     """Score a bundle against the reference across its range, and show its speed and its slowest layers.
 
-    Exits 0 if it passes, 1 if it fails, and 3 if the engine could not be measured.
+    Exits 0 if it passes, 1 if it fails, and 3 if the engine could not be measured or an output was always empty.
 
     \b
     Example:
@@ -54,6 +67,9 @@ def command(
         cosine=cosine,
         max_rel_error=max_rel_error,
         max_error=max_error,
+        tolerance=tolerance or (),
+        unordered=unordered or (),
+        metric=metric or (),
         max_latency_ms=max_latency_ms,
         baseline=baseline,
         max_regression=max_regression,

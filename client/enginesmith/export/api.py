@@ -14,6 +14,7 @@ from enginesmith.export.checking.reference_runner import ProbeBudget, ReferenceR
 from enginesmith.export.ranges.axes import AxisNames
 from enginesmith.export.ranges.bands import with_bands
 from enginesmith.export.ranges.grammar import parse_dynamic_dim
+from enginesmith.export.ranges.values import parse_input_values, with_values
 from enginesmith.export.sources.base import Source
 from enginesmith.export.sources.extension import ExtensionOptions
 from enginesmith_shared.errors import InputError
@@ -55,6 +56,7 @@ def prepare(
     *,
     dynamic_dim: str | Sequence[str] = (),
     bands: str | Sequence[str] = (),
+    input_values: str | Sequence[str] = (),
     npz: StrPath | None = None,
     nnz_headroom: float | None = None,
     worst_case_capacity: bool = False,
@@ -68,6 +70,7 @@ def prepare(
     `InputError` for other bad input. Tracing patches PyTorch while it lasts, so prepare one model at a time.
     """
     dims = [parse_dynamic_dim(text) for text in _listed(dynamic_dim)]
+    values = [parse_input_values(text) for text in _listed(input_values)]
     budget = _budget(probe_bytes, probe_seconds)
     path = existing_file(model, "model file")
     outputs = [Path(output).expanduser() for output in (onnx_out, npz_out, reference_out)]
@@ -77,6 +80,7 @@ def prepare(
     with whole_files(*outputs) as staged, _open_source(path, npz, options) as source:
         signature = source.signature(dims)
         signature = with_bands(AxisNames(signature, source.positions), _listed(bands))
+        signature = with_values(AxisNames(signature, source.positions), values, [*source.frames, *source.held_out])
         on_progress("exporting, and checking the range" if signature.profiles[0] else "exporting and checking")
         checked = RangeCheck(ReferenceRunner(source, signature, budget), signature, staged[0]).run()
         stamp = append_stamp(staged[0], checked.signature, source.model_id())

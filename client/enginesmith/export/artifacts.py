@@ -40,23 +40,14 @@ def append_stamp(path: Path, signature: Signature, model_id: str | None) -> Stam
 
 
 def reference_samples(source: Source, checked: CheckedGraph) -> list[ReferenceSample]:
-    """The frames, then the probes. A point that has an earlier sample's shapes is listed under its `also`."""
-    labelled = [(replace(frame, also=()), answer) for frame, answer in zip(source.frames, checked.frames, strict=True)]
-    for label, answer in checked.probes.items():
-        probe = Sample(label, answer.inputs, probe=True)
-        twin = next((number for number, (known, _) in enumerate(labelled) if known.shapes == probe.shapes), None)
-        if twin is None:
-            labelled.append((probe, answer))
-        else:
-            known, its_answer = labelled[twin]
-            labelled[twin] = replace(known, also=(*known.also, label)), its_answer
     return [
         ReferenceSample(
-            _in_engine_types(sample, checked.signature),
-            answer.outputs,
-            _latency(source, answer, _PROBE_SECONDS if number else _EXAMPLE_SECONDS),
+            _in_engine_types(each.sample, checked.signature),
+            each.run.outputs,
+            _latency(source, each.run, _PROBE_SECONDS if number else _EXAMPLE_SECONDS),
+            each.ties,
         )
-        for number, (sample, answer) in enumerate(labelled)
+        for number, each in enumerate(checked.samples)
     ]
 
 

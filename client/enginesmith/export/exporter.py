@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
@@ -12,6 +10,7 @@ from enginesmith.export import cleanup, source_lines
 from enginesmith.export.checking.checker import GraphMismatch
 from enginesmith.export.checking.probe_sizes import odd_sizes
 from enginesmith.export.checking.screening import screen
+from enginesmith.export.exported_graph import ExportedGraph
 from enginesmith.export.ranges.axes import STATIC_WAY_OUT, AxisNames, all_ranges
 from enginesmith.export.sources.base import Trace
 from enginesmith_shared.errors import ExportError
@@ -21,17 +20,6 @@ from enginesmith_shared.graph.float64 import narrow_float64
 
 BRANCHES_KEY = "enginesmith.size_branches"
 """Set in the metadata of a graph whose source looked at sizes, so that its range cannot be widened without it."""
-
-
-@dataclass(frozen=True)
-class ExportedGraph:
-    path: Path
-    signature: Signature
-    stacks: Mapping[str, Sequence[source_lines.Line]]
-    """The source lines of each node, by its name."""
-    notices: list[str]
-    was_narrowed: bool
-    """Whether the model has float64 inputs, outputs or weights."""
 
 
 def export_graph(trace: Trace, names: AxisNames, path: Path) -> ExportedGraph:
@@ -46,7 +34,7 @@ def export_graph(trace: Trace, names: AxisNames, path: Path) -> ExportedGraph:
     if any(guard.is_branch for guard in trace.guards()):
         model.metadata_props[BRANCHES_KEY] = "yes"
     save_onnx(model, path)
-    return ExportedGraph(path, cleanup.narrowed_signature(signature), stacks, notices, bool(notices))
+    return ExportedGraph(model, path, cleanup.narrowed_signature(signature), stacks, notices, bool(notices))
 
 
 def _refuse_frozen(trace: Trace, names: AxisNames) -> None:

@@ -20,6 +20,11 @@ def summary(result: PrepareResult) -> str:
     for symbol, bounds in all_ranges(signature).items():
         step = f", only {signature.steps[symbol]}" if symbol in signature.steps else ""
         lines.append(f"{symbol}: {bounds.min}..{bounds.max}{step}, tuned for {bounds.opt}")
+    lines += [
+        f"{spec.name}: values {spec.value_bounds[0]}..{spec.value_bounds[1]}"
+        for spec in signature.inputs
+        if spec.value_bounds
+    ]
     if len(signature.profiles) > 1:
         for number, profile in enumerate(signature.profiles):
             bands = {symbol: signature.range_of(symbol, number) for symbol in profile}

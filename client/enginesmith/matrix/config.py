@@ -13,6 +13,9 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, create_model
 
 from enginesmith.export.ranges.grammar import parse_dynamic_dim
+from enginesmith.export.ranges.values import parse_input_values
+from enginesmith.verification.limits import parse_tolerances
+from enginesmith.verification.metrics import parse_metric
 from enginesmith_shared.errors import InputError, did_you_mean
 from enginesmith_shared.options import OPTIONS, BuildOptions, parse_options
 from enginesmith_shared.precisions import PRECISIONS
@@ -47,6 +50,9 @@ class Options(_BuildKeys):  # type: ignore[misc]
     cosine: float | None = Field(default=None, ge=0, le=1)
     max_rel_error: float | None = Field(default=None, ge=0)
     max_error: float | None = Field(default=None, ge=0)
+    tolerance: Words = Field(default=[])
+    unordered: Words = Field(default=[])
+    metric: Words = Field(default=[])
     max_latency_ms: float | None = Field(default=None, ge=0)
     baseline: str | None = None
     max_regression: Percent = Field(default=10, ge=0)
@@ -61,6 +67,7 @@ class ModelEntry(Options):
     name: str | None = None
     npz: str | None = None
     dynamic_dims: Words = Field(default=[])
+    input_values: Words = Field(default=[])
     bands: Words = Field(default=[])
     nnz_headroom: float | None = None
     worst_case_capacity: bool = False
@@ -159,6 +166,13 @@ def _model(number: int, shared: dict[str, Any], table: dict[str, Any], folder: P
             raise InputError("it has no targets", 'add targets = ["cpu"] to it, or to the top of the file')
         for flag in entry.dynamic_dims:
             parse_dynamic_dim(flag)
+        for flag in entry.input_values:
+            parse_input_values(flag)
+        parse_tolerances(entry.tolerance)
+        metrics = [str(_locate(folder, each.strip())) for each in entry.metric]
+        for flag in metrics:
+            parse_metric(flag)
+        entry = entry.model_copy(update={"metric": metrics})
         builds = [_build(entry, target, precision) for target in entry.targets for precision in entry.precisions]
         file = existing_file(_locate(folder, entry.file), "model")
         npz = existing_file(_locate(folder, entry.npz), "npz") if entry.npz else None

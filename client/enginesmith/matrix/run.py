@@ -51,7 +51,7 @@ class Cell:
         if self.report is None:
             return self.error.exit_code if self.error else 1
         excused = self.report.outcome == "not_measured" and self.model.options.allow_unmeasured
-        return 0 if excused else self.report.exit_code
+        return 0 if excused and not self.report.empty_outputs else self.report.exit_code
 
     def attempt(self, step: str, work: Callable[[Cell], None]) -> None:
         if self.error is None:
@@ -92,7 +92,7 @@ def _prepare(model: Model, folder: Path) -> EnginesmithError | None:
         reference_out=folder / "reference.npz",
         npz=model.npz,
         dynamic_dim=options.dynamic_dims,
-        **options.model_dump(include={"bands", "nnz_headroom", "worst_case_capacity"}),
+        **options.model_dump(include={"bands", "input_values", "nnz_headroom", "worst_case_capacity"}),
     )
 
 
@@ -126,6 +126,7 @@ def _verify(cell: Cell) -> None:
             terminal.notice(f"{terminal.one_line(cell.title)}: no regression gate, because {baseline} does not exist")
             baseline = None
     limits = {"rel_l2", "cosine", "max_rel_error", "max_error", "max_latency_ms", "max_regression", "gate_at"}
+    limits |= {"tolerance", "unordered", "metric"}
     cell.report = verify(
         cell.folder / "reference.npz",
         cell.bundle,

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 from enginesmith.verification.report import SampleResult
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.formats.captures import Captures
+from enginesmith_shared.formats.captures import Captures, SampleRun
 from enginesmith_shared.formats.manifest import Manifest
-from enginesmith_shared.formats.npz import digest_arrays
-from enginesmith_shared.formats.reference import Reference
-from enginesmith_shared.scoring import Tolerance, score_outputs
+from enginesmith_shared.formats.npz import Arrays, digest_arrays
+from enginesmith_shared.formats.reference import Reference, ReferenceSample
+from enginesmith_shared.precisions import Precision
+from enginesmith_shared.scoring import Scorer, Ties
 
 _SAME_PREPARE = "verify with the reference from the same prepare as the ONNX and npz that were compiled"
 
@@ -23,10 +27,17 @@ def require_same_model(reference: Reference, manifest: Manifest) -> None:
         )
 
 
-def score_captures(
-    reference: Reference, captures: Captures, manifest: Manifest, tolerance: Tolerance
-) -> tuple[SampleResult, ...]:
-    """A result for each of the reference's samples that was run. Samples pair by their values, not their labels."""
+@dataclass(frozen=True)
+class Pair:
+    """One of the reference's samples, and what the bundle gave for it."""
+
+    expected: ReferenceSample
+    run: SampleRun
+    outputs: Arrays
+
+
+def pair_captures(reference: Reference, captures: Captures) -> list[Pair]:
+    """Each of the reference's samples that was run. Samples pair by their values, not their labels."""
     digests = [digest_arrays(each.sample.inputs) for each in reference.samples]
     runs = {}
     for run, outputs in zip(captures.report.samples, captures.outputs, strict=True):
@@ -37,26 +48,41 @@ def score_captures(
                 code="reference_mismatch",
             )
         runs[run.inputs_sha256] = run, outputs
-    results = []
-    for digest, expected in zip(digests, reference.samples, strict=True):
-        if digest not in runs:
-            continue
-        run, outputs = runs[digest]
-        scores = [] if run.error else score_outputs(expected.outputs, outputs, tolerance)
-        results.append(
-            SampleResult(
-                label=expected.sample.label,
-                also=expected.sample.also,
-                input_shapes=run.input_shapes,
-                sizes=manifest.sizes_of(run.input_shapes),
-                passed=bool(scores) and all(score.passed for score in scores),
-                outputs=tuple(scores),
-                error=run.error,
-                latency_ms=run.latency_ms,
-                reference_latency_ms=expected.latency,
-            )
+    return [
+        Pair(each, *runs[digest]) for digest, each in zip(digests, reference.samples, strict=True) if digest in runs
+    ]
+
+
+def score_pairs(pairs: Sequence[Pair], scorer: Scorer, manifest: Manifest) -> tuple[SampleResult, ...]:
+    def result(pair: Pair) -> SampleResult:
+        expected, run = pair.expected, pair.run
+
+        def find_ties(precision: Precision) -> Ties:
+            return expected.ties.get(precision, Ties())
+
+        scores = [] if run.error else scorer.score(expected.outputs, pair.outputs, find_ties)
+        return SampleResult(
+            label=expected.sample.label,
+            also=expected.sample.also,
+            held_out=expected.sample.held_out,
+            input_shapes=run.input_shapes,
+            sizes=manifest.sizes_of(run.input_shapes),
+            passed=bool(scores) and all(score.passed for score in scores),
+            outputs=tuple(scores),
+            error=run.error,
+            latency_ms=run.latency_ms,
+            reference_latency_ms=expected.latency,
         )
-    return _with_gains(results, manifest)
+
+    return _with_gains(list(map(result, pairs)), manifest)
+
+
+def empty_outputs(results: Sequence[SampleResult], manifest: Manifest) -> tuple[str, ...]:
+    """The outputs of which no sample had a value to compare, though they can have some."""
+    scores = [score for each in results for score in each.outputs]
+    compared = {score.name for score in scores if score.compared or not score.passed}
+    compared |= {spec.name for spec in manifest.outputs if 0 in (spec.shape or ())}
+    return tuple(dict.fromkeys(score.name for score in scores if score.name not in compared))
 
 
 def _with_gains(results: list[SampleResult], manifest: Manifest) -> tuple[SampleResult, ...]:

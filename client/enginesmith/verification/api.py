@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from enginesmith.verification.accuracy import require_same_model, score_captures
+from enginesmith.verification.accuracy import empty_outputs, pair_captures, require_same_model, score_pairs
 from enginesmith.verification.evidence import Evidence, measure_here, read_evidence
 from enginesmith.verification.gates import gated_samples, latency_gate, regression_gate
+from enginesmith.verification.limits import check_limit, matching, metric_limits, output_tolerances, parse_tolerances
+from enginesmith.verification.metrics import parse_metric, run_metrics
 from enginesmith.verification.render.html import render_html
 from enginesmith.verification.render.junit import render_junit
 from enginesmith.verification.render.markdown import render_markdown
@@ -16,7 +17,7 @@ from enginesmith.verification.report import GraphCheck, Outcome, Runner, SampleR
 from enginesmith_shared.errors import InputError
 from enginesmith_shared.formats.captures import Captures
 from enginesmith_shared.formats.reference import Reference, read_reference
-from enginesmith_shared.scoring import TOLERANCES
+from enginesmith_shared.scoring import TOLERANCES, Scorer
 from enginesmith_shared.system.files import StrPath, whole_files
 
 
@@ -28,6 +29,9 @@ def verify(
     cosine: float | None = None,
     max_rel_error: float | None = None,
     max_error: float | None = None,
+    tolerance: str | Sequence[str] = (),
+    unordered: str | Sequence[str] = (),
+    metric: str | Sequence[str] = (),
     max_latency_ms: float | None = None,
     baseline: StrPath | None = None,
     max_regression: float = 10,
@@ -41,11 +45,16 @@ def verify(
     The keywords mirror the flags of `enginesmith verify`; `max_regression` is in percent.
     """
     limits = {"rel_l2": rel_l2, "cosine": cosine, "max_rel_error": max_rel_error, "max_error": max_error}
-    _check_numbers({**limits, "max_latency_ms": max_latency_ms, "max_regression": max_regression})
+    for key, value in {**limits, "max_latency_ms": max_latency_ms, "max_regression": max_regression}.items():
+        if value is not None:
+            check_limit(key, value, f"--{key.replace('_', '-')}")
+    own_limits, metrics = parse_tolerances(_listed(tolerance)), [parse_metric(text) for text in _listed(metric)]
+    if not metrics:
+        metric_limits(own_limits, ())
     renderers: list[tuple[StrPath | None, Callable[[VerifyReport], str]]]
     renderers = [(junit, render_junit), (html, render_html), (markdown, render_markdown)]
     wanted = [(path, render) for path, render in renderers if path]
-    _protect_inputs([path for path, _ in wanted], [reference, bundle, baseline])
+    _protect_inputs([path for path, _ in wanted], [reference, bundle, baseline, *(each.file for each in metrics)])
 
     expected, evidence = read_reference(reference), read_evidence(bundle)
     old = read_evidence(baseline) if baseline else None
@@ -53,24 +62,33 @@ def verify(
     require_same_model(expected, manifest)
     inputs = [each.sample for each in expected.samples]
     evidence = measure_here(evidence, inputs)
-    tolerance = TOLERANCES[manifest.precision].model_copy(
-        update={name: limit for name, limit in limits.items() if limit is not None}
+
+    outputs = [spec.name for spec in manifest.outputs]
+    default = TOLERANCES[manifest.precision].with_limits(
+        {key: each for key, each in limits.items() if each is not None}
     )
+    tolerances = output_tolerances(own_limits, default, outputs)
+    any_order = [name for each in _listed(unordered) for name in matching(each, outputs, "--unordered", "output")]
+    scorer = Scorer(manifest.precision, [each.outputs for each in expected.samples], default, tolerances, any_order)
+    captures = evidence.engine or evidence.graph
+    pairs = pair_captures(expected, captures) if captures else []
+    scored = score_pairs(pairs, scorer, manifest)
+    empty, measured = empty_outputs(scored, manifest), run_metrics(metrics, pairs, own_limits)
 
-    engine = _runner(evidence.engine) if evidence.engine else None
-    samples = score_captures(expected, evidence.engine, manifest, tolerance) if evidence.engine else ()
+    engine, samples = (_runner(evidence.engine), scored) if evidence.engine else (None, ())
     graph_check = None
-    if evidence.graph and (scores := score_captures(expected, evidence.graph, manifest, tolerance)):
-        graph_check = GraphCheck(runner=_runner(evidence.graph), passed=all(s.passed for s in scores), samples=scores)
+    if evidence.graph and scored:
+        graph_check = GraphCheck(runner=_runner(evidence.graph), passed=all(s.passed for s in scored), samples=scored)
 
-    timed = gated_samples(samples, [gate_at] if isinstance(gate_at, str) else gate_at)
+    timed = gated_samples(samples, _listed(gate_at))
     gates = [latency_gate(timed, max_latency_ms)] if max_latency_ms is not None else []
     if old:
         gates.append(regression_gate(timed, engine, measure_here(old, inputs), max_regression))
 
-    scored = graph_check.samples if graph_check else samples
     verdicts = [*(each.passed for each in scored), *(gate.passed for gate in gates)]
-    outcome: Outcome = "failed" if False in verdicts else "passed" if samples and all(verdicts) else "not_measured"
+    verdicts += [each.passed for each in measured if each.passed is not None]
+    is_complete = samples and all(verdicts) and not empty
+    outcome: Outcome = "failed" if False in verdicts else "passed" if is_complete else "not_measured"
     report = VerifyReport(
         passed=outcome == "passed",
         outcome=outcome,
@@ -78,7 +96,11 @@ def verify(
         target=manifest.target,
         precision=manifest.precision,
         precision_report=manifest.precision_report,
-        tolerance=tolerance,
+        tolerance=default,
+        output_tolerances=tolerances,
+        unordered=tuple(dict.fromkeys(any_order)),
+        metrics=measured,
+        empty_outputs=empty,
         engine=engine,
         reference=Runner(backend=expected.backend, device=expected.device),
         method=evidence.engine.report.method if evidence.engine else None,
@@ -95,6 +117,10 @@ def verify(
     return report
 
 
+def _listed(flags: str | Sequence[str]) -> Sequence[str]:
+    return [flags] if isinstance(flags, str) else flags
+
+
 def _runner(captures: Captures) -> Runner:
     return Runner(backend=captures.report.backend, device=captures.report.device)
 
@@ -109,16 +135,6 @@ def _notices(reference: Reference, evidence: Evidence, scored: Sequence[SampleRe
             "Compile with the ONNX and npz that prepare wrote to cover the whole range"
         )
     return notices
-
-
-def _check_numbers(numbers: dict[str, float | None]) -> None:
-    for name, number in numbers.items():
-        top = 1 if name == "cosine" else math.inf
-        if number is not None and not (0 <= number <= top and math.isfinite(number)):
-            raise InputError(
-                f"--{name.replace('_', '-')} is {number:g}",
-                "give a number from 0 to 1" if name == "cosine" else "give a number that is 0 or more",
-            )
 
 
 def _protect_inputs(outputs: Sequence[StrPath], inputs: Sequence[StrPath | None]) -> None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Literal
 
+from pydantic import Field
+
 from enginesmith_shared.formats.captures import LayerTime
 from enginesmith_shared.formats.manifest import PrecisionReport
 from enginesmith_shared.formats.records import Record
@@ -30,6 +32,7 @@ class Runner(Record):
 class SampleResult(Record):
     label: str
     also: tuple[str, ...]
+    held_out: bool = False
     input_shapes: dict[str, tuple[int, ...]]
     sizes: dict[str, int]
     """The size of each free axis, by symbol."""
@@ -74,15 +77,30 @@ class Gate(Record):
     detail: str
 
 
+class MetricResult(Record):
+    name: str
+    passed: bool | None
+    """None for a number that has no limit, and is only shown."""
+    mean: float
+    by_sample: dict[str, float | bool]
+    detail: str
+
+
 class VerifyReport(Record):
     passed: bool
-    """True only if the engine itself was run, every sample is within tolerance and every gate holds."""
+    """True only if the engine itself was run, every output was compared, and all samples, metrics and gates pass."""
     outcome: Outcome
     bundle: str
     target: str
     precision: Precision
     precision_report: PrecisionReport
     tolerance: Tolerance
+    output_tolerances: dict[str, Tolerance] = Field(default_factory=dict)
+    """For the outputs that have their own."""
+    unordered: tuple[str, ...] = ()
+    metrics: tuple[MetricResult, ...] = ()
+    empty_outputs: tuple[str, ...] = ()
+    """Those of which no sample had a value to compare."""
     engine: Runner | None
     reference: Runner
     method: str | None
@@ -107,13 +125,25 @@ class VerifyReport(Record):
     def failures(self) -> list[str]:
         whose = "the graph " if self.graph_check else ""
         accuracy = [f"{whose}at {each.where}: {problem}" for each in self.scored for problem in each.problems]
-        return accuracy + [f"{gate.name}: {gate.detail}" for gate in self.gates if gate.passed is False]
+        judged: list[MetricResult | Gate] = [*self.metrics, *self.gates]
+        return accuracy + [f"{each.name}: {each.detail}" for each in judged if each.passed is False]
+
+    @property
+    def nothing_compared(self) -> str | None:
+        if not self.empty_outputs:
+            return None
+        return (
+            f"{', '.join(self.empty_outputs)}: empty on every sample, so nothing was compared. "
+            "Add a frame that gives results to get_fwd_args() or get_eval_args(), and prepare again"
+        )
 
     @property
     def summary(self) -> str:
         """The verdict's reason, in a line."""
         if failures := self.failures:
             return failures[0] + (f" (and {len(failures) - 1} more)" if len(failures) > 1 else "")
+        if self.nothing_compared:
+            return self.nothing_compared
         if self.not_measured:
             graph = " Its graph passes on a CPU." if self.graph_check else ""
             return f"the engine was not run: {self.not_measured.rstrip('.')}.{graph}"

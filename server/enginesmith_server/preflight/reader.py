@@ -16,6 +16,7 @@ from enginesmith_shared.analysis.support.check import check_support
 from enginesmith_shared.errors import InputError
 from enginesmith_shared.formats.graph_signature import resolve_model
 from enginesmith_shared.formats.onnx_files import OnnxFile, load_onnx, read_model
+from enginesmith_shared.formats.samples import samples_version
 from enginesmith_shared.formats.stamp import read_stamp
 from enginesmith_shared.protocol.features import features
 from enginesmith_shared.protocol.rest import JobError
@@ -44,7 +45,8 @@ def _read(request: PreflightRequest, found: dict[str, Any]) -> None:
         else load_onnx(request.onnx, weights=False)
     )
     target, stamp = parse_target(request.target), read_stamp(file.model.metadata_props)
-    found["needs"] = features("format", [stamp.format_version if stamp else 1])
+    versions = [stamp.format_version if stamp else 1, samples_version(request.npz) if request.npz else 1]
+    found["needs"] = features("format", versions)
     signature = None
     if stamp or not (request.npz_left_out or request.is_outline):
         signature = resolve_model(file, None if request.npz_left_out else request.npz).signature

@@ -28,11 +28,12 @@ _DAMAGE = (
 )  # fmt: skip
 
 
-def read_npz(path: StrPath, what: str) -> Arrays:
+def read_npz(path: StrPath, what: str, *, index_only: bool = False) -> Arrays:
     file = existing_file(path, what)
     try:
         with zipfile.ZipFile(file) as archive:
-            return {name.removesuffix(".npy"): _read_member(archive, name) for name in archive.namelist()}
+            names = [name for name in archive.namelist() if not index_only or name == f"{_INDEX}.npy"]
+            return {name.removesuffix(".npy"): _read_member(archive, name) for name in names}
     except _DAMAGE as error:
         if "allow_pickle" in str(error):
             raise InputError(

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 from pydantic import Field
 
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.formats.npz import RESERVED, Arrays, group, grouped, read_index, read_npz, write_npz
+from enginesmith_shared.formats.npz import RESERVED, Array, Arrays, group, grouped, read_index, read_npz, write_npz
 from enginesmith_shared.formats.records import Record
 from enginesmith_shared.formats.samples import Sample, SampleEntry, sample_prefix
+from enginesmith_shared.precisions import PRECISIONS, Precision
+from enginesmith_shared.scoring.records import PickedRows, Ties
 from enginesmith_shared.system.files import StrPath
 from enginesmith_shared.system.timing import Latency
 
@@ -21,6 +25,8 @@ class ReferenceSample:
     """Exactly as in the samples npz. Kept here so that verify can run an engine that the worker could not."""
     outputs: Arrays
     latency: Latency | None = None
+    ties: Mapping[Precision, Ties] = field(default_factory=dict)
+    """For each precision within whose margin a decision ties."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +41,15 @@ class Reference:
     """A sentence for each probe that prepare left out."""
 
 
+class _Ties(Record):
+    alternatives: tuple[tuple[str, ...], ...]
+    """The outputs that each one changes."""
+    rows: dict[str, PickedRows]
+
+
 class _Entry(SampleEntry):
     latency: Latency | None = None
+    ties: dict[str, _Ties] = Field(default_factory=dict)
 
 
 class _Index(Record):
@@ -52,21 +65,49 @@ def _inputs_prefix(number: int) -> str:
     return f"{RESERVED}inputs/{number}/"
 
 
+def _alternative_prefix(number: int, precision: str, alternative: int) -> str:
+    return f"{RESERVED}ties/{number}/{precision}/{alternative}/"
+
+
+def _as_changes(output: Array, alternative: Array) -> Arrays:
+    """An alternative as it is stored: whole, or where that is smaller, as the places and values that differ."""
+    if output.shape == alternative.shape:
+        places = np.flatnonzero(output != alternative)
+        if len(places) * (places.itemsize + output.itemsize) < output.nbytes:
+            return {"places/": places, "values/": alternative.ravel()[places]}
+    return {"values/": alternative}
+
+
+def _from_changes(output: Array, places: Array | None, values: Array) -> Array:
+    if places is None:
+        return values
+    alternative = output.copy()
+    alternative.flat[places] = values
+    return alternative
+
+
 def write_reference(path: Path, reference: Reference) -> None:
     arrays: Arrays = {}
     entries = []
     for number, each in enumerate(reference.samples):
-        sample = each.sample
+        sample, ties = each.sample, {}
         arrays |= grouped(sample_prefix(number), each.outputs) | grouped(_inputs_prefix(number), sample.inputs)
-        entries.append(_Entry(label=sample.label, also=sample.also, probe=sample.probe, latency=each.latency))
-    index = _Index(
+        for precision, found in each.ties.items():
+            ties[str(precision)] = _Ties(alternatives=tuple(map(tuple, found.alternatives)), rows=dict(found.rows))
+            for index, alternative in enumerate(found.alternatives):
+                for name, array in alternative.items():
+                    parts = {part + name: stored for part, stored in _as_changes(each.outputs[name], array).items()}
+                    arrays |= grouped(_alternative_prefix(number, precision, index), parts)
+        flags = {"also": sample.also, "probe": sample.probe, "held_out": sample.held_out}
+        entries.append(_Entry.model_validate({"label": sample.label, **flags, "latency": each.latency, "ties": ties}))
+    index_record = _Index(
         model_id=reference.model_id,
         backend=reference.backend,
         device=reference.device,
         samples=tuple(entries),
         skipped=reference.skipped,
     )
-    write_npz(path, arrays, index)
+    write_npz(path, arrays, index_record)
 
 
 def read_reference(path: StrPath) -> Reference:
@@ -74,12 +115,26 @@ def read_reference(path: StrPath) -> Reference:
     index = read_index(arrays, _Index, f"the reference {path}")
     if index is None or index.model_id is None:
         raise InputError(f"{path} is not a reference file", "pass the file that prepare wrote to --reference-out")
-    samples = tuple(
-        ReferenceSample(
-            Sample(entry.label, group(arrays, _inputs_prefix(number)), entry.also, entry.probe),
-            group(arrays, sample_prefix(number)),
-            entry.latency,
-        )
-        for number, entry in enumerate(index.samples)
-    )
+    try:
+        samples = tuple(_read_sample(arrays, *each) for each in enumerate(index.samples))
+    except (KeyError, IndexError, ValueError) as error:
+        raise InputError(f"the reference {path} is damaged: {error!r}", "run enginesmith prepare again") from error
     return Reference(index.model_id, index.backend, index.device, samples, index.skipped)
+
+
+def _read_sample(arrays: Arrays, number: int, entry: _Entry) -> ReferenceSample:
+    outputs = group(arrays, sample_prefix(number))
+
+    def alternative(precision: str, index: int, names: Sequence[str]) -> Arrays:
+        parts = group(arrays, _alternative_prefix(number, precision, index))
+        return {
+            name: _from_changes(outputs[name], parts.get(f"places/{name}"), parts[f"values/{name}"]) for name in names
+        }
+
+    ties = {
+        precision: Ties([alternative(precision, *each) for each in enumerate(found.alternatives)], found.rows)
+        for precision in PRECISIONS
+        if (found := entry.ties.get(precision))
+    }
+    sample = Sample(entry.label, group(arrays, _inputs_prefix(number)), entry.also, entry.probe, entry.held_out)
+    return ReferenceSample(sample, outputs, entry.latency, ties)

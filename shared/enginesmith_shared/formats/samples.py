@@ -26,6 +26,8 @@ class Sample:
     """Further points of the range that this sample stands for, as `opt` does for an example of the tuned size."""
     probe: bool = False
     """Whether prepare derived it, rather than the user supplying it."""
+    held_out: bool = False
+    """Whether it is only for scoring, and hidden from calibration and from the precision rules."""
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -36,10 +38,12 @@ class SampleEntry(Record):
     label: str
     also: tuple[str, ...] = ()
     probe: bool = False
+    held_out: bool = False
 
 
 class _Index(Record):
-    format_version: int = 1
+    format_version: int = 2
+    """Version 2 has held-out samples, which a reader of version 1 would calibrate on."""
     samples: tuple[SampleEntry, ...] = (SampleEntry(label=EXAMPLE),)
 
 
@@ -55,8 +59,10 @@ def write_samples(path: Path, samples: Sequence[Sample]) -> None:
     arrays: Arrays = {}
     for number, sample in enumerate(samples):
         arrays |= grouped(sample_prefix(number), sample.inputs)
-    entries = tuple(SampleEntry(label=each.label, also=each.also, probe=each.probe) for each in samples)
-    write_npz(path, arrays, _Index(samples=entries))
+    entries = tuple(
+        SampleEntry(label=each.label, also=each.also, probe=each.probe, held_out=each.held_out) for each in samples
+    )
+    write_npz(path, arrays, _Index(format_version=2 if any(each.held_out for each in samples) else 1, samples=entries))
 
 
 def read_samples(path: StrPath, names: Sequence[str]) -> list[Sample]:
@@ -64,9 +70,40 @@ def read_samples(path: StrPath, names: Sequence[str]) -> list[Sample]:
     arrays = read_npz(path, "npz")
     index = read_index(arrays, _Index, f"the npz {path}") or _Index()
     return [
-        Sample(entry.label, _by_name(group(arrays, sample_prefix(number)), names, path), entry.also, entry.probe)
+        Sample(
+            entry.label,
+            _by_name(group(arrays, sample_prefix(number)), names, path),
+            entry.also,
+            entry.probe,
+            entry.held_out,
+        )
         for number, entry in enumerate(index.samples)
     ]
+
+
+def samples_version(path: StrPath) -> int:
+    """An npz's format version, without loading its arrays."""
+    index = read_index(read_npz(path, "npz", index_only=True), _Index, f"the npz {path}")
+    return index.format_version if index else 1
+
+
+def value_samples(example: Sample, signature: Signature) -> list[Sample]:
+    """The example with each input that has stated bounds at its least, at its greatest, and spread between them."""
+    stated = [(spec.name, spec.value_bounds) for spec in signature.inputs if spec.value_bounds]
+
+    def filled(label: str, start: float, stop: float) -> Sample:
+        inputs = dict(example.inputs)
+        for name, (low, high) in stated:
+            like = inputs[name]
+            shares = np.random.default_rng(0).permutation(np.linspace(start, stop, like.size)).reshape(like.shape)
+            between = np.where((shares > 0) & (shares < 1), low + shares * (high - low), 0).astype(like.dtype)
+            ends = np.where(shares < 1, np.array(low, like.dtype), np.array(high, like.dtype))
+            inputs[name] = np.where((shares > 0) & (shares < 1), between, ends)
+        return Sample(label, inputs, probe=True)
+
+    kinds = [("least values", 0, 0), ("greatest values", 1, 1), ("spread values", 0, 1)]
+    is_spread = any(example.inputs[name].size > 1 for name, _ in stated)
+    return [filled(*each) for each in kinds[: 2 + is_spread]] if stated else []
 
 
 def fit_samples(samples: Sequence[Sample], signature: Signature) -> list[Sample]:

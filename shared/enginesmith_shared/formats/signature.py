@@ -73,6 +73,8 @@ class InputSpec(Record):
     cast_from: str | None = None
     """The type that the source model took, where it was narrowed. Arrays of that type are cast on the way in."""
     values: ValueRange | None = None
+    value_bounds: tuple[int | float, int | float] | None = None
+    """The least and the greatest value that the user says it takes. They are probed, and not enforced at run time."""
 
 
 class OutputSpec(Record):

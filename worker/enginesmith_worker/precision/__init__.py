@@ -2,5 +2,5 @@
 
     spans -> hazards and patterns -> plan -> floats or int8
 
-`rounding` lets a CPU compute as a GPU would, and `explain` uses it to find what to keep in fp32.
+`explain` runs the graph with a GPU's rounding, to find what to keep in fp32.
 """

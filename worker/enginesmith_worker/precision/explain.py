@@ -80,7 +80,7 @@ def explain(onnx: Path, npz: Path, options: BuildOptions, on_stage: Callable[[st
     tolerance = TOLERANCES[precision]
     with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:
         on_stage(f"comparing {precision} for {options.target} with fp32")
-        plan = plan_precision(model, signature, samples, precision, options.keep_fp32, Path(folder))
+        plan = plan_precision(model, signature, resolved.samples, precision, options.keep_fp32, Path(folder))
         variants = Variants(exact, model, signature, plan, samples, Path(folder))
         failure = variants.first_failure((), samples, tolerance)
         result = Explanation(
@@ -137,8 +137,8 @@ def _find_fix(
 
 
 def _with_spare(tolerance: Tolerance) -> Tolerance:
-    limits = {"rel_l2": tolerance.rel_l2 * _SPARE, "max_rel_error": tolerance.max_rel_error * _SPARE}
-    return tolerance.model_copy(update=limits)
+    limits = tolerance.model_dump(include={"rel_l2", "max_rel_error", "channel_rel_l2", "centred_rel_l2"})
+    return tolerance.with_limits({name: limit * _SPARE for name, limit in limits.items()})
 
 
 def _fewest(names: list[str], variants: Variants, samples: Sequence[Sample], tolerance: Tolerance) -> set[str]:

@@ -8,6 +8,7 @@ from functools import cache
 import onnx
 import onnx_ir as ir
 
+from enginesmith_shared.graph.casts import cast_before, retype_output, typed_name
 from enginesmith_shared.graph.walk import inputs_of, op_of, subgraphs
 from enginesmith_shared.precisions import PRECISIONS
 from enginesmith_worker.precision.operators import RESIZING
@@ -74,35 +75,8 @@ def _narrowed_copy(value: ir.Value, dtype: ir.DataType, user: ir.Node) -> ir.Val
     assert user.graph is not None
     if value.const_value is None or not value.is_initializer():
         return cast_before(user, value, dtype)
-    name = _typed_name(value, dtype)
+    name = typed_name(value, dtype)
     tensor = ir.Tensor(value.const_value.numpy().astype(dtype.numpy()), name=name)
     weight = ir.val(name, dtype, tensor.shape, const_value=tensor)
     user.graph.register_initializer(weight)
     return weight
-
-
-def cast_before(user: ir.Node, value: ir.Value, dtype: ir.DataType) -> ir.Value:
-    cast = _cast(value, dtype, _typed_name(value, dtype))
-    user.prepend(cast)
-    return cast.outputs[0]
-
-
-def retype_output(value: ir.Value, dtype: ir.DataType) -> ir.Value:
-    """Give a node's output a new type and name. Returns a cast back, which takes over its old name and its uses."""
-    producer, name, before = value.producer(), str(value.name), value.dtype
-    assert producer is not None and before is not None
-    value.name, value.type = _typed_name(value, dtype), ir.TensorType(dtype)
-    cast = _cast(value, before, name)
-    producer.append(cast)
-    value.replace_all_uses_with(cast.outputs[0], replace_graph_outputs=True)
-    cast.replace_input_with(0, value)
-    return cast.outputs[0]
-
-
-def _cast(value: ir.Value, dtype: ir.DataType, name: str) -> ir.Node:
-    output = ir.Value(name=name, type=ir.TensorType(dtype), shape=value.shape)
-    return ir.node("Cast", [value], {"to": int(dtype)}, outputs=[output], name=f"{name}__cast")
-
-
-def _typed_name(value: ir.Value, dtype: ir.DataType) -> str:
-    return f"{value.name}__{dtype.short_name()}"

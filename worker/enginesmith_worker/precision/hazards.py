@@ -17,12 +17,13 @@ import onnx_ir as ir
 from enginesmith_shared.graph.walk import inputs_of, op_of, values_of
 from enginesmith_worker.precision import operators as ops
 from enginesmith_worker.precision.operators import has_weights, is_square, weight_of
-from enginesmith_worker.precision.sensitive import sensitive_paths
+from enginesmith_worker.precision.sensitive import cancelling_paths, sensitive_paths
 from enginesmith_worker.precision.spans import Span, Spans, constant_span, is_fp32
 
 MARGIN = 4.0
 """How many times larger or smaller than in any sample a value must be able to get."""
 _LARGEST_MARGIN = 256.0
+_SMALLEST_MASK = -1e4
 _CARRYING = ops.MOVING | ops.ADDING | ops.SUMMING | {"Mul"}
 
 
@@ -30,7 +31,8 @@ def find_hazards(graph: ir.Graph, measured: Spans, dtype: ir.DataType) -> dict[i
     """Needs a sorted graph with types, whose constants are initializers. Returns the first reason for each node."""
     finder = _Finder(graph, measured, dtype)
     reasons: dict[ir.Node, str] = {}
-    for node, reason in chain(finder.out_of_range(), finder.hidden_inside(), sensitive_paths(graph, measured)):
+    paths = chain(sensitive_paths(graph, measured), cancelling_paths(graph, measured))
+    for node, reason in chain(finder.out_of_range(), finder.hidden_inside(), paths):
         reasons.setdefault(node, reason)
     for node in graph:
         if op_of(node) in ("Add", "Sub") and all(value.producer() in reasons for value in inputs_of(node)):
@@ -100,7 +102,7 @@ class _Finder:
         node = value.producer()
         if node is None:
             peak = self.span(value).peak
-            return peak if value.is_initializer() and peak > self.largest else 0.0
+            return peak if value.is_initializer() and (peak > self.largest or _is_small_mask(value)) else 0.0
         if op_of(node) == "ConstantOfShape" and (fill := node.attributes.get_tensor("value")) is not None:
             peak = constant_span(fill).peak
             return peak if peak > self.largest else 0.0
@@ -166,6 +168,12 @@ class _Finder:
             return math.inf
         epsilon = node.attributes.get_float("epsilon", 1e-5) if node.op_type == "BatchNormalization" else 0.0
         return float(np.abs(tensor.numpy()).min(initial=np.inf)) + epsilon
+
+
+def _is_small_mask(value: ir.Value) -> bool:
+    """Whether it is a mask such as -10000, which fits but leaves no digits to the scores of a fully masked row."""
+    tensor = weight_of(value)
+    return tensor is not None and tensor.size == 1 and -math.inf < tensor.numpy().item() <= _SMALLEST_MASK
 
 
 def _is_added(node: ir.Node, position: int) -> bool:

@@ -11,7 +11,7 @@ from onnx_ir.passes import common
 
 from enginesmith_shared.errors import BuildError, InputError
 from enginesmith_shared.formats.manifest import KeptNode
-from enginesmith_shared.formats.samples import Sample
+from enginesmith_shared.formats.samples import Sample, value_samples
 from enginesmith_shared.formats.signature import Signature, describe_sizes
 from enginesmith_shared.graph.inference import infer
 from enginesmith_shared.graph.walk import inputs_of, op_of, subgraphs
@@ -20,7 +20,6 @@ from enginesmith_worker.precision import floats, int8
 from enginesmith_worker.precision.floats import FLOAT_TYPES
 from enginesmith_worker.precision.hazards import find_hazards
 from enginesmith_worker.precision.patterns import KEEP_KEY, match_patterns
-from enginesmith_worker.precision.rounding import round_each_node
 from enginesmith_worker.precision.spans import Spans, measure_spans
 
 
@@ -41,11 +40,6 @@ class Plan:
         elif self.precision in FLOAT_TYPES:
             floats.narrow(model.graph, self.lowered, FLOAT_TYPES[self.precision])
 
-    def make_rounding_real(self, model: ir.Model) -> None:
-        """Needs the plan applied. Leaves a graph that a CPU computes as a GPU would; Q/DQ pairs already are."""
-        if self.precision in FLOAT_TYPES:
-            round_each_node(model.graph, self.lowered, FLOAT_TYPES[self.precision])
-
 
 def plan_precision(
     model: ir.Model,
@@ -58,6 +52,7 @@ def plan_precision(
     """Needs a normalised model. For a low precision, leaves its constants as initializers and types on its values."""
     if not PRECISIONS[precision].is_low:
         return Plan(precision)
+    samples = [sample for sample in samples if not sample.held_out]
     if PRECISIONS[precision].is_quantised and not samples:
         raise InputError(f"{precision} takes its scales from sample inputs, and there is no npz", "pass --npz")
     graph = model.graph
@@ -65,7 +60,7 @@ def plan_precision(
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     _bypass_weight_aliases(graph)
     infer(model)
-    spans = measure_spans(model, samples, scratch) if samples else {}
+    spans = measure_spans(model, samples, scratch, _stated_values(samples, signature)) if samples else {}
 
     if PRECISIONS[precision].is_quantised:
         candidates = [node for node in graph if int8.can_quantise(node)]
@@ -93,6 +88,12 @@ def plan_precision(
     if not lowered:
         notices.append(_nothing_lowered(model, precision, bool(kept)))
     return Plan(precision, lowered, kept, spans, tuple(notices))
+
+
+def _stated_values(samples: Sequence[Sample], signature: Signature) -> list[Sample]:
+    """Samples at the bounds that the stamp gives its inputs' values, for an npz that prepare did not write."""
+    labels = {sample.label for sample in samples}
+    return [sample for sample in value_samples(samples[0], signature) if sample.label not in labels]
 
 
 def _bypass_weight_aliases(graph: ir.Graph) -> None:

@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
 
-from enginesmith_shared.graph.walk import inputs_of, op_of
+from enginesmith_shared.graph.walk import data_tensors, inputs_of, op_of
 from enginesmith_worker.precision import operators as ops
 from enginesmith_worker.precision.operators import has_weights, weight_of
 from enginesmith_worker.precision.spans import Span, Spans, is_fp32
 
 _LARGE_ANGLE = 16.0
+_CANCELLED_SHARE = 0.15
+"""Two independent terms cancel in about 2% of their elements by chance."""
 _ARITHMETIC = ops.MOVING | ops.ADDING | ops.SELECTING | ops.SCALING | ops.STEPPED | ops.SUMMING | {"Gemm"}
 _INDIFFERENT = ("IsInf", "IsNaN", "Shape", "Size")
 
@@ -26,8 +28,15 @@ def sensitive_paths(graph: ir.Graph, spans: Spans) -> Iterator[tuple[ir.Node, st
 
     seen: set[ir.Node] = set()
     seen_for_angles: set[ir.Node] = set()
+    from_integers = _computed_from_integers(graph)
     for node in graph:
-        if op_of(node) in ops.PERIODIC and is_large(inputs_of(node)[0]):
+        if op_of(node) in ops.PERIODIC and inputs_of(node)[0] in from_integers:
+            role, values = (
+                "an angle computed from integers, which may be far larger than in any sample",
+                inputs_of(node),
+            )
+            path = _upstream(values, lambda each: False, seen_for_angles)
+        elif op_of(node) in ops.PERIODIC and is_large(inputs_of(node)[0]):
             role, values = "a large angle", inputs_of(node)
             # Positions are multiplied by a matrix of frequencies, so this path goes on through weights.
             path = _upstream(values, lambda each: has_weights(each) and not is_large(each.outputs[0]), seen_for_angles)
@@ -38,6 +47,35 @@ def sensitive_paths(graph: ir.Graph, spans: Spans) -> Iterator[tuple[ir.Node, st
         if values and op_of(node) not in ops.RESIZING:
             yield node, f"it takes {role}"
         yield from ((each, f"it feeds {node.name} {role}") for each in path)
+
+
+def _computed_from_integers(graph: ir.Graph) -> set[ir.Value]:
+    """The floats that come from integers, such as positions or time steps, by arithmetic with constants alone."""
+    varying, found = data_tensors(graph, through_shapes=True), set[ir.Value]()
+    for node in graph:
+        floats = [value for value in inputs_of(node) if is_fp32(value) and value in varying]
+        if floats:
+            follows = op_of(node) in _ARITHMETIC | {"Einsum"} and found.issuperset(floats)
+        else:
+            follows = op_of(node) in ("Cast", "CastLike", "Range")
+        if follows:
+            found.update(value for value in node.outputs if is_fp32(value) and value in varying)
+    return found
+
+
+def cancelling_paths(graph: ir.Graph, spans: Spans) -> Iterator[tuple[ir.Node, str]]:
+    """Each sum or difference that cancels most of its digits on the samples, and what computes its terms."""
+    seen: set[ir.Node] = set()
+    for node in graph:
+        if op_of(node) in ("Add", "Sub") and spans.get(node.outputs[0].name or "", Span()).cancelled > _CANCELLED_SHARE:
+            yield node, "its terms cancel most of their digits"
+            path = list(_upstream(inputs_of(node), has_weights, seen))
+            # A layer's result would lose the same digits as it is stored.
+            layers = [
+                value.producer() for each in (node, *path) if op_of(each) in _ARITHMETIC for value in inputs_of(each)
+            ]
+            for each in (*path, *(layer for layer in layers if layer is not None and has_weights(layer))):
+                yield each, f"it feeds {node.name} a term that cancels"
 
 
 def _sensitive_inputs(node: ir.Node) -> tuple[str, list[ir.Value]]:

@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
+from enginesmith_shared.errors import BuildError
 from enginesmith_shared.formats.samples import Sample
+from enginesmith_shared.graph.walk import inputs_of, op_of
 from enginesmith_shared.graph.writer import INT64, Tensor
-from enginesmith_worker.precision.instrument import instrumented
+from enginesmith_worker.precision.instrument import Readings, instrumented
+
+CANCELLING_RATIO = 32
+"""A result this many times smaller than its terms has lost five of the eleven bits of fp16."""
+_FEWEST_CANCELLED = 4
 
 
 @dataclass(frozen=True)
@@ -23,10 +30,15 @@ class Span:
     """The peak of the sample in which it is smallest, but not zero."""
     shape: tuple[int, ...] = ()
     """In the sample in which it has the most elements."""
+    cancelled: float = 0.0
+    """For a sum or a difference: the largest share of its elements, in any sample, that are far below their terms."""
 
-    def including(self, peak: float, shape: tuple[int, ...]) -> Span:
+    def including(self, peak: float, shape: tuple[int, ...], cancelled: float = 0.0) -> Span:
         return Span(
-            max(self.peak, peak), min(self.smallest_peak, peak or math.inf), max(shape, self.shape, key=math.prod)
+            max(self.peak, peak),
+            min(self.smallest_peak, peak or math.inf),
+            max(shape, self.shape, key=math.prod),
+            max(self.cancelled, cancelled),
         )
 
 
@@ -34,16 +46,43 @@ Spans = dict[str, Span]
 """By value name. A tensor that was empty in every sample has none."""
 
 
-def measure_spans(model: ir.Model, samples: Sequence[Sample], scratch: Path) -> Spans:
-    """Needs types on the values. Covers the main graph's inputs and node outputs."""
+def measure_spans(model: ir.Model, samples: Sequence[Sample], scratch: Path, optional: Sequence[Sample] = ()) -> Spans:
+    """Run the samples, and the `optional` ones that the model takes. Needs types on the values.
+
+    It covers the main graph's inputs and node outputs.
+    """
     spans: Spans = {}
-    with instrumented(model, _extremes, scratch) as read:
+
+    def add(readings: Readings) -> None:
+        for name, (low, high, shape, *counts) in readings.items():
+            if shape.all():
+                peak = math.inf if np.isnan([low, high]).any() else float(max(-low, high))
+                cancelled = float(counts[0] / counts[1]) if counts and counts[0] >= _FEWEST_CANCELLED else 0.0
+                spans[name] = spans.get(name, Span()).including(peak, tuple(shape.tolist()), cancelled)
+
+    with instrumented(model, _statistics, scratch) as read:
         for sample in samples:
-            for name, (low, high, shape) in read(sample).items():
-                if shape.all():
-                    peak = math.inf if np.isnan([low, high]).any() else float(max(-low, high))
-                    spans[name] = spans.get(name, Span()).including(peak, tuple(shape.tolist()))
+            add(read(sample))
+        for sample in optional:
+            with suppress(BuildError):
+                add(read(sample))
     return spans
+
+
+def _statistics(tensor: Tensor) -> list[Tensor]:
+    if not is_fp32(tensor.value):
+        return []
+    extremes = [tensor.op("ReduceMin", keepdims=0), tensor.op("ReduceMax", keepdims=0), tensor.op("Shape", dtype=INT64)]
+    return extremes + _count_cancelled(tensor) if op_of(tensor.value.producer()) in ("Add", "Sub") else extremes
+
+
+def _count_cancelled(result: Tensor) -> list[Tensor]:
+    """How many elements cancel, and how many could. A zero term cannot, and a zero result is exact."""
+    left, right = (Tensor(result.writer, value).op("Abs") for value in inputs_of(result.node))
+    size = result.op("Abs")
+    possible = (left > 0) & (right > 0) & (size > 0)
+    cancelled = possible & (size * CANCELLING_RATIO < left)
+    return [each.cast(ir.DataType.FLOAT).op("ReduceSum", keepdims=0) for each in (cancelled, possible)]
 
 
 def constant_span(tensor: ir.TensorProtocol) -> Span:
@@ -53,12 +92,6 @@ def constant_span(tensor: ir.TensorProtocol) -> Span:
     if not np.isfinite(peak):
         peak = np.abs(array[np.isfinite(array)]).max(initial=0)
     return Span().including(float(peak), array.shape)
-
-
-def _extremes(tensor: Tensor) -> list[Tensor]:
-    if not is_fp32(tensor.value):
-        return []
-    return [tensor.op("ReduceMin", keepdims=0), tensor.op("ReduceMax", keepdims=0), tensor.op("Shape", dtype=INT64)]
 
 
 def is_fp32(value: ir.Value | None) -> bool:

@@ -11,6 +11,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from enginesmith_runtime.ort.simulation import with_real_rounding
+from enginesmith_runtime.ort.ties import TieFinder
 from enginesmith_runtime.session import Session
 from enginesmith_shared.formats.npz import Array, Arrays
 from enginesmith_shared.formats.onnx_files import save_onnx
@@ -20,7 +22,7 @@ from enginesmith_shared.graph.inference import infer
 from enginesmith_shared.graph.opset import raise_opset
 from enginesmith_shared.graph.walk import values_of
 from enginesmith_shared.graph.writer import INT64, Tensor
-from enginesmith_shared.scoring import Score, Tolerance, score_outputs
+from enginesmith_shared.scoring import Score, Scorer, Tolerance
 from enginesmith_worker.precision.instrument import Readings, instrumented
 from enginesmith_worker.precision.plan import Plan
 
@@ -55,12 +57,17 @@ class Variants:
         self._exact = exact
         with self._session(None) as session:
             self._expected: dict[str, Arrays] = {sample.label: session.run(sample.inputs) for sample in samples}
+        finder = TieFinder(exact, signature)
+        self._ties = {
+            sample.label: finder.for_inputs(sample.inputs, self._expected[sample.label]) for sample in samples
+        }
 
     def first_failure(self, kept: Collection[str], samples: Sequence[Sample], tolerance: Tolerance) -> Failure | None:
+        scorer = Scorer(self._plan.precision, list(self._expected.values()), tolerance)
         with self._session(kept) as session:
             for sample in samples:
                 actual = session.run(sample.inputs)
-                for score in score_outputs(self._expected[sample.label], actual, tolerance):
+                for score in scorer.score(self._expected[sample.label], actual, self._ties[sample.label]):
                     if not score.passed:
                         return Failure(sample, score)
         return None
@@ -84,8 +91,7 @@ class Variants:
             return self._exact.clone()
         model, plan = self._model.clone(), replace(self._plan, lowered=self._plan.lowered.difference(kept))
         plan.apply(model)
-        plan.make_rounding_real(model)
-        return model
+        return with_real_rounding(model)
 
     def _session(self, kept: Collection[str] | None) -> Session:
         model, path = self._variant(kept), self._scratch / "trial.onnx"

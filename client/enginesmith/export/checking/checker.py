@@ -10,9 +10,11 @@ from enginesmith.export.checking.branches import GuardViolation
 from enginesmith.export.checking.comparison import Comparison, Difference
 from enginesmith.export.checking.guards import Guard, first_broken
 from enginesmith.export.checking.reference_runner import ReferenceRun, ReferenceRunner, Skipped
+from enginesmith.export.exported_graph import ExportedGraph
 from enginesmith.export.ranges.axes import STATIC_WAY_OUT, AxisNames, Sizes
-from enginesmith.export.sources.base import CannotRun, Trace
-from enginesmith_shared.errors import ExportError, InvalidValueError
+from enginesmith.export.sources.base import CannotRun, Departure, Trace
+from enginesmith_shared.errors import CapacityExceededError, ExportError, InvalidValueError
+from enginesmith_shared.scoring import TOLERANCES, score_outputs
 
 
 class GraphMismatch(Exception):
@@ -24,8 +26,11 @@ class GraphMismatch(Exception):
 
 
 class Checker:
-    def __init__(self, comparison: Comparison, trace: Trace, reference: ReferenceRunner, names: AxisNames) -> None:
+    def __init__(
+        self, comparison: Comparison, graph: ExportedGraph, trace: Trace, reference: ReferenceRunner, names: AxisNames
+    ) -> None:
         self._comparison = comparison
+        self._graph = graph
         self._trace = trace
         self._reference = reference
         self._names = names
@@ -43,21 +48,28 @@ class Checker:
     def is_checked(self, sizes: Sizes) -> bool:
         return self._reference.key(sizes) in self._checked
 
-    def check_frame(self, label: str, sizes: Sizes, answer: ReferenceRun, *, was_narrowed: bool) -> None:
+    def check_frame(self, label: str, sizes: Sizes, answer: ReferenceRun) -> None:
         """Compare the graph with the model on one of the user's frames.
 
         At the very sizes that were traced, a difference is no fault of the range.
         """
+        self._comparison.add_frame(answer)
         if sizes != self._trace.sizes:
             self.check(sizes, answer)
         elif difference := self._difference(sizes, answer):
-            raise ExportError(
-                f"the exported graph differs from the model on its {label}: {difference.text}"
-                + source_lines.where(difference.stack or self._trace.suspect()),
-                "the model needs float64, which no target has; rescale it so that float32 will do"
-                if was_narrowed
-                else "look for NumPy, .item() or state in forward(), or an operator whose ONNX form differs",
-            )
+            raise self._wrong_values(f"its {label}", difference, self._departure(answer, difference))
+
+    def check_values(self, label: str, answer: ReferenceRun) -> None:
+        """Compare them on values that no frame has. Raises `Skipped` if they differ by magnified rounding alone."""
+        try:
+            difference = self._comparison.difference(answer)
+        except (CapacityExceededError, InvalidValueError) as error:
+            raise Skipped(f"the graph rejects it: {error.message}") from error
+        if difference:
+            departure = self._departure(answer, difference)
+            if (departure and departure.is_certain) or (difference.is_gross and self._is_stable(answer)):
+                raise self._wrong_values(f"the {label} probe", difference, departure)
+            raise Skipped(f"no operator is wrong there, but the model magnifies rounding ({difference.text})")
 
     def check(self, sizes: Sizes, answer: ReferenceRun) -> None:
         """Compare the graph with the model at `sizes`; raises `GraphMismatch`."""
@@ -89,6 +101,33 @@ class Checker:
                 self._rounding = max(self._rounding, self._comparison.last_rel_l2)
         return difference
 
+    def _is_stable(self, answer: ReferenceRun) -> bool:
+        """Whether the model gives the same when its inputs move by a rounding error."""
+        try:
+            moved = self._reference.run(probe_inputs.perturbed(answer.inputs))
+        except CannotRun:
+            return False
+        return all(score.passed for score in score_outputs(answer.outputs, moved.outputs, TOLERANCES["fp32"]))
+
+    def _departure(self, answer: ReferenceRun, difference: Difference) -> Departure | None:
+        return None if difference.stack else self._trace.departure(self._graph, answer.inputs)
+
+    def _wrong_values(self, sample: str, difference: Difference, departure: Departure | None) -> ExportError:
+        message = f"the exported graph differs from the model on {sample}: {difference.text}"
+        message += f"; {departure}" if departure else source_lines.where(difference.stack)
+        if self._graph.was_narrowed:
+            remedy = "the model needs float64, which no target has; rescale it so that float32 will do"
+        elif departure and not departure.is_certain:
+            remedy = "that step magnifies rounding on these values; give it an epsilon, or a frame that it suits"
+        elif departure or difference.stack:
+            remedy = "write that step with other operators"
+        else:
+            remedy = (
+                "no operator of the trace is translated wrongly, so either the model magnifies rounding, or the trace "
+                "missed something: look for NumPy, .item() or state in forward()"
+            )
+        return ExportError(message, remedy)
+
     def _difference_on_noise(self, answer: ReferenceRun) -> Difference | None:
         """Compare them on large noise.
 
@@ -114,14 +153,15 @@ class Checker:
         remedy = "compute both cases and choose with torch.where, or prepare one range for each case"
         if guard and guard.is_rounding:
             message += "; a size is rounded from a float, which in a graph is float32 and falls the other way there"
-            message += source_lines.where(guard.stack or self._trace.suspect())
+            message += source_lines.where(guard.stack)
             remedy = "compute that size with integers, as in n * 7 // 10, and give interpolate a size and no factor"
         elif guard:
             case = guard.describe({symbol: names.in_python(symbol) for symbol in symbols})
             message += f"; the export kept only the case {case}{source_lines.where(guard.stack)}"
         else:
             fork = self._reference.source.fork(self._reference.inputs(self._trace.sizes), answer.inputs)
-            message += source_lines.where(fork or difference.stack or self._trace.suspect())
+            departure = None if fork else self._departure(answer, difference)
+            message += f"; {departure}" if departure else source_lines.where(fork or difference.stack)
             if any(sizes[symbol] == 0 for symbol in symbols):
                 remedy = "start the range at 1, and treat an empty input outside the model"
             elif not fork:

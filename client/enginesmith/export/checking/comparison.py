@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+
+import numpy as np
 
 from enginesmith.export import source_lines
 from enginesmith.export.checking.reference_runner import ReferenceRun
+from enginesmith.export.exported_graph import ExportedGraph
+from enginesmith_runtime.ort.ties import TieFinder
 from enginesmith_runtime.session import Session
 from enginesmith_shared.errors import CapacityExceededError, ExecutionError, ExportError, InvalidValueError
-from enginesmith_shared.formats.signature import Signature
-from enginesmith_shared.scoring import TOLERANCES, Score, Tolerance, score_outputs
+from enginesmith_shared.formats.npz import Arrays
+from enginesmith_shared.precisions import PRECISIONS, Precision
+from enginesmith_shared.scoring import TOLERANCES, Scorer, Ties
+from enginesmith_shared.scoring.scorer import FindTies
 
 _NODE_NAME = re.compile(r"Name:'([^']*)'|[Nn]ode \(([^)]*)\)|with name '([^']*)'")
 _ORT_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h):\d+ .*?\)(?: const)? (?=[A-Za-z]+[ .\[_(])")
-_NEAR_TIES = 1e-4
-"""The share of an integer output that may differ, since rounding flips an argmax between near-equal values."""
 _BRANCH_REL_L2 = 2e-5
 
 
@@ -30,17 +34,22 @@ def runtime_reason(error: ExecutionError) -> str:
 class Difference:
     text: str
     stack: Sequence[source_lines.Line] = ()
+    """Of the node that failed, where the graph did not run."""
+    is_gross: bool = True
+    """Whether even the tolerance of fp16 would not allow it."""
 
 
 class Comparison:
-    def __init__(self, path: Path, signature: Signature, stacks: Mapping[str, Sequence[source_lines.Line]]) -> None:
-        self._stacks = stacks
-        is_half = "float16" in [spec.dtype for spec in signature.inputs] + [spec.dtype for spec in signature.outputs]
-        self._tolerance = TOLERANCES["fp16" if is_half else "fp32"]
+    def __init__(self, graph: ExportedGraph) -> None:
+        self._graph = graph
+        dtypes = [spec.dtype for spec in graph.signature.inputs] + [spec.dtype for spec in graph.signature.outputs]
+        self._precision: Precision = "fp16" if "float16" in dtypes else "fp32"
+        self._finder = TieFinder(graph.model, graph.signature)
+        self._references: list[Arrays] = []
+        """The outputs on the user's frames, which give each channel's scale."""
         self.last_rel_l2 = 0.0
-        self.near_ties: set[str] = set()
         try:
-            self._session = Session(signature, "cpu", path)
+            self._session = Session(graph.signature, "cpu", graph.path)
         except ExecutionError as error:
             failure = self._failure(error)
             raise ExportError(
@@ -50,6 +59,9 @@ class Comparison:
 
     def close(self) -> None:
         self._session.close()
+
+    def add_frame(self, answer: ReferenceRun) -> None:
+        self._references.append(answer.outputs)
 
     def difference(self, answer: ReferenceRun, rounding: float | None = None) -> Difference | None:
         """How the graph departs from `answer`, if it does. Its own checks raise, as they would in an engine.
@@ -65,25 +77,61 @@ class Comparison:
             return Difference(f"it fails: {failure.text}", failure.stack)
         if list(outputs) != list(answer.outputs):
             return Difference(f"it gives {', '.join(outputs)}, and the model {', '.join(answer.outputs)}")
-        scores = score_outputs(answer.outputs, outputs, self._tolerance_for(rounding))
+        scorer = self._scorer(answer, rounding)
+        scores = scorer.score(answer.outputs, outputs)
+        if not all(score.passed for score in scores):
+            # Ties are found in the graph, so it is the model's result that must be among their alternatives.
+            with_ties = scorer.score(outputs, answer.outputs, self._find_ties(answer, outputs))
+            scores = [new if new.passed and new.ties else old for old, new in zip(scores, with_ties, strict=True)]
         for score in scores:
-            if not score.passed and not self._is_near_tie(score, answer):
-                return Difference(f"output {score.name}: {score.problem}")
+            if not score.passed:
+                loosely = Scorer("fp16", [answer.outputs]).score({score.name: answer.outputs[score.name]}, outputs)
+                return Difference(f"output {score.name}: {score.problem}", is_gross=not loosely[0].passed)
         self.last_rel_l2 = max((score.rel_l2 or 0 for score in scores), default=0)
         return None
 
-    def _tolerance_for(self, rounding: float | None) -> Tolerance:
-        if rounding is None:
-            return self._tolerance
-        limit = min(self._tolerance.rel_l2, max(_BRANCH_REL_L2, 10 * rounding))
-        return self._tolerance.model_copy(update={"rel_l2": limit})
+    def ties(self, answer: ReferenceRun) -> dict[Precision, Ties]:
+        """The other right results of a sample on which the graph is right, for each precision that has any."""
+        found: dict[Precision, Ties] = {}
+        if not self._finder.has_decisions:
+            return found
+        with suppress(CapacityExceededError):
+            outputs = self._session.run(answer.inputs)
+            scores = self._scorer(answer, None).score(answer.outputs, outputs)
+            # The graph may itself have taken a tie the other way.
+            own = {} if all(score.passed for score in scores) else outputs
+            find_ties = self._find_ties(answer, outputs)
+            for precision in sorted(PRECISIONS, key=lambda name: -PRECISIONS[name].tie_margin):
+                ties = find_ties(precision)
+                if not ties.alternatives:
+                    break
+                alternatives = [
+                    own | each if own else _without_rounding(each, outputs, answer.outputs)
+                    for each in ties.alternatives
+                ]
+                found[precision] = Ties([*alternatives, own] if own else alternatives, ties.rows)
+        return found
 
-    def _is_near_tie(self, score: Score, answer: ReferenceRun) -> bool:
-        if score.mismatches and score.mismatches <= _NEAR_TIES * answer.outputs[score.name].size:
-            self.near_ties.add(score.name)
-            return True
-        return False
+    def _find_ties(self, answer: ReferenceRun, outputs: Arrays) -> FindTies:
+        return self._finder.for_inputs(self._graph.in_its_types(answer.inputs), outputs)
+
+    def _scorer(self, answer: ReferenceRun, rounding: float | None) -> Scorer:
+        tolerance = TOLERANCES[self._precision]
+        if rounding is not None:
+            tolerance = tolerance.with_limits({"rel_l2": min(tolerance.rel_l2, max(_BRANCH_REL_L2, 10 * rounding))})
+        return Scorer(self._precision, [*self._references, answer.outputs], tolerance)
 
     def _failure(self, error: ExecutionError) -> Difference:
         named = _NODE_NAME.search(error.message)
-        return Difference(runtime_reason(error), self._stacks.get("".join(named.groups("")), ()) if named else ())
+        stack = self._graph.stacks.get("".join(named.groups("")), ()) if named else ()
+        return Difference(runtime_reason(error), stack)
+
+
+def _without_rounding(alternative: Arrays, graphs: Arrays, models: Arrays) -> Arrays:
+    """The model's values wherever the alternative has the graph's, so that only what a tie changes is stored."""
+    return {
+        name: np.where(array == graphs[name], models[name], array).astype(array.dtype)
+        if array.shape == graphs[name].shape
+        else array
+        for name, array in alternative.items()
+    }

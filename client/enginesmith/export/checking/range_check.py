@@ -5,19 +5,24 @@
    step or a refusal.
 3. Convert the trace, and compare the graph with the source model at all those sizes.
 4. Where they differ, trace once more at the size that differed: that side of a branch may be right for both.
+5. Compare them on other values, and find the ties of each sample that is stored.
 """
 
 from __future__ import annotations
 
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import closing, nullcontext, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import numpy as np
 
 from enginesmith.export.checking.branches import find_violations
 from enginesmith.export.checking.checker import Checker, GraphMismatch
 from enginesmith.export.checking.comparison import Comparison
 from enginesmith.export.checking.probe_plan import ProbePlan
 from enginesmith.export.checking.probe_sizes import corner_probes, stored_probes
+from enginesmith.export.checking.probe_values import value_probes
 from enginesmith.export.checking.reference_runner import ReferenceRun, ReferenceRunner, Skipped
 from enginesmith.export.exporter import export_graph
 from enginesmith.export.ranges.axes import Sizes
@@ -25,14 +30,22 @@ from enginesmith.export.sources.base import CannotRun, Trace
 from enginesmith_shared.errors import CapacityExceededError, ExportError
 from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.precisions import Precision
+from enginesmith_shared.scoring import Ties
+
+
+@dataclass(frozen=True)
+class CheckedSample:
+    sample: Sample
+    run: ReferenceRun
+    ties: dict[Precision, Ties]
 
 
 @dataclass(frozen=True)
 class CheckedGraph:
     signature: Signature
-    frames: list[ReferenceRun]
-    probes: dict[str, ReferenceRun]
-    """The stored probes, by label."""
+    samples: list[CheckedSample]
+    """Those to store, the example first."""
     sizes_checked: int
     guards_checked: int
     worst_rel_l2: float
@@ -46,7 +59,7 @@ class RangeCheck:
         self._source = reference.source
         self._plan = ProbePlan(reference, signature)
         self._path = path
-        self._frames = [reference.run_frame(frame) for frame in self._source.frames]
+        self._frames = [(each, reference.run_frame(each)) for each in (*self._source.frames, *self._source.held_out)]
 
     def run(self) -> CheckedGraph:
         """Write the graph, with no stamp yet; raises `ExportError` if it cannot be made right."""
@@ -77,29 +90,52 @@ class RangeCheck:
         trace = self._reference.trace(sizes, plan.names)
         plan.until_runnable(trace, lambda: list(plan.runs(plan.fixed())))
         exported = export_graph(trace, plan.names, self._path)
-        with closing(Comparison(exported.path, exported.signature, exported.stacks)) as comparison:
-            checker = Checker(comparison, trace, self._reference, plan.names)
-            for frame, run in zip(self._source.frames, self._frames, strict=True):
-                frame_sizes = exported.signature.sizes_of(frame.shapes)
-                checker.check_frame(frame.label, frame_sizes, run, was_narrowed=exported.was_narrowed)
+        with closing(Comparison(exported)) as comparison:
+            checker = Checker(comparison, exported, trace, self._reference, plan.names)
+            for frame, run in self._frames:
+                # Capacities were not calibrated on a held-out frame. If it overflows, verify says so.
+                with suppress(CapacityExceededError) if frame.held_out else nullcontext():
+                    checker.check_frame(frame.label, exported.signature.sizes_of(frame.shapes), run)
             plan.until_runnable(trace, lambda: self._check_sizes(checker, trace))
-        notices = list(exported.notices)
-        if comparison.near_ties:
-            notices.append(
-                f"a few values of {', '.join(sorted(comparison.near_ties))} differ from the model's, as near ties "
-                "do; verify compares integers exactly, so consider returning the scores instead"
-            )
+            samples = [*self._with_stored_probes(), *self._check_values(checker)]
+            checked = [CheckedSample(sample, run, comparison.ties(run)) for sample, run in samples]
         ranges = plan.names.signature
         return CheckedGraph(
             exported.signature.model_copy(update={"profiles": ranges.profiles, "steps": ranges.steps}),
-            self._frames,
-            {probe.label: run for probe, run in plan.runs(plan.stored())},
+            checked,
             checker.sizes_checked,
             len(trace.guards()),
             checker.worst_rel_l2,
             plan.skipped,
-            notices,
+            [*exported.notices, *self._reference.notices.values()],
         )
+
+    def _with_stored_probes(self) -> list[tuple[Sample, ReferenceRun]]:
+        """The frames, then the probes. A point that has an earlier sample's shapes is listed under its `also`."""
+        samples = [(replace(frame, also=()), run) for frame, run in self._frames]
+        for point, run in self._plan.runs(self._plan.stored()):
+            probe = Sample(point.label, run.inputs, probe=True)
+            for number, (known, its_run) in enumerate(samples):
+                if known.shapes == probe.shapes and not known.held_out:
+                    samples[number] = replace(known, also=(*known.also, probe.label)), its_run
+                    break
+            else:
+                samples.append((probe, run))
+        return samples
+
+    def _check_values(self, checker: Checker) -> Iterator[tuple[Sample, ReferenceRun]]:
+        """Gives the probes to store."""
+        for probe in value_probes(self._source.frames, self._plan.names.signature):
+            try:
+                run = self._reference.run_values(probe.sample)
+                if _has_non_finite(run) and not _has_non_finite(self._frames[0][1]):
+                    raise Skipped("the model itself gives NaN or infinity there")
+                checker.check_values(probe.sample.label, run)
+            except Skipped as reason:
+                self._plan.note_skipped(f"the {probe.sample.label} probe was skipped: {reason}")
+                continue
+            if probe.is_stored:
+                yield probe.sample, run
 
     def _check_sizes(self, checker: Checker, trace: Trace) -> None:
         plan = self._plan
@@ -117,3 +153,7 @@ class RangeCheck:
         for probe, run in plan.sweep(trace, checker.is_checked):
             with suppress(CapacityExceededError):
                 checker.check(probe.sizes, run)
+
+
+def _has_non_finite(run: ReferenceRun) -> bool:
+    return not all(np.isfinite(array).all() for array in run.outputs.values())

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass
+
+import numpy as np
 
 from enginesmith.export.checking import probe_inputs
 from enginesmith.export.ranges.axes import AxisNames, Sizes
 from enginesmith.export.sources.base import CannotRun, NoValidInputs, Source, TooLarge, Trace
-from enginesmith_shared.errors import InputError
+from enginesmith_shared.errors import InputError, InvalidValueError
 from enginesmith_shared.formats.npz import Arrays
 from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.formats.signature import Signature
@@ -48,6 +51,8 @@ class ReferenceRunner:
         self._slowest: tuple[float, Sizes] | None = None
         self._results: dict[tuple[int, ...], ReferenceRun | CannotRun] = {}
         self._ran: set[tuple[int, ...]] = set()
+        self.notices: dict[str, str] = {}
+        """By the input that each is about."""
 
     def key(self, sizes: Sizes) -> tuple[int, ...]:
         return tuple(sizes[symbol] for symbol in self._signature.profiles[0])
@@ -58,13 +63,25 @@ class ReferenceRunner:
         return ReferenceRun(inputs, outputs, time.perf_counter() - start)
 
     def run_frame(self, frame: Sample) -> ReferenceRun:
-        """Run one of the user's frames, which then stands for its sizes."""
+        """Run one of the user's frames, which then stands for its sizes unless it is held out."""
         try:
             run = self.run(frame.inputs)
         except CannotRun as error:
             raise InputError(f"the model fails on its {frame.label}: {error}", "correct those inputs") from error
-        self._results.setdefault(self.key(self._signature.sizes_of(frame.shapes)), run)
+        if not frame.held_out:
+            self._results.setdefault(self.key(self._signature.sizes_of(frame.shapes)), run)
         return run
+
+    def run_values(self, probe: Sample) -> ReferenceRun:
+        """Run a probe of values; raises `Skipped`."""
+        self._check_time(self._signature.sizes_of(probe.shapes))
+        start = time.thread_time()
+        try:
+            return self.run(probe.inputs)
+        except (CannotRun, InvalidValueError) as error:
+            raise Skipped(f"the model rejects it: {error}".partition("\n")[0]) from error
+        finally:
+            self._spent += time.thread_time() - start
 
     def trace(self, sizes: Sizes, names: AxisNames) -> Trace:
         try:
@@ -81,7 +98,8 @@ class ReferenceRunner:
             if sample.shapes == shapes:
                 return sample.inputs
         self._check_bytes(sizes)
-        inputs: Arrays | None = probe_inputs.derive(self.source.frames, self._signature, sizes)
+        is_dense = not self.source.extension
+        inputs: Arrays | None = probe_inputs.derive(self.source.frames, self._signature, sizes, new_values=is_dense)
         if inputs is not None and self.source.extension:
             inputs = self.source.extension.make_probe(shapes, inputs)
         if inputs is None:
@@ -149,12 +167,28 @@ class ReferenceRunner:
         return answer
 
     def _run_refitting(self, inputs: Arrays, sizes: Sizes) -> ReferenceRun:
+        """Run `inputs`. If the model rejects them, try with only the frames' values, and then with indices refitted."""
         try:
             return self.run(inputs)
         except CannotRun as error:
-            refitted = probe_inputs.refit_indices(inputs, self.source.frames, self._signature, sizes)
-            if refitted is None or self.source.extension or type(error) is not CannotRun:
+            if self.source.extension or type(error) is not CannotRun:
                 raise
+            failure = error
+        repeated = probe_inputs.derive(self.source.frames, self._signature, sizes, new_values=False)
+        if extended := [name for name, array in inputs.items() if not np.array_equal(array, repeated[name], True)]:
+            with suppress(CannotRun):
+                answer = self.run(repeated)
+                reason = str(failure).partition("\n")[0]
+                for name in extended:
+                    self.notices.setdefault(
+                        name,
+                        f"the model rejects input {name} with new values up to {inputs[name].max()} ({reason}), so "
+                        "probes repeat the frames' values there; --input-values states the greatest that it takes",
+                    )
+                return answer
+        refitted = probe_inputs.refit_indices(repeated, self.source.frames, self._signature, sizes)
+        if refitted is None:
+            raise failure
         return self.run(refitted)
 
     def _tensor_bytes(self, sizes: Sizes) -> list[int]:

@@ -102,3 +102,18 @@ def children_of(module: torch.nn.Module) -> Mapping[str, torch.nn.Module | None]
 def edit_count(tensor: torch.Tensor) -> int:
     """A number that changes whenever the tensor is edited in place."""
     return tensor._version
+
+
+def runnable(program: Any) -> Any:
+    """An exported program as a graph module that holds its weights and checks no sizes."""
+    return program.module(check_guards=False)
+
+
+def origin_of(node: torch.fx.Node) -> str | None:
+    """The name of the traced node that a decomposed node comes from."""
+    sources = node.meta.get("from_node")
+    return str(sources[0].name) if sources else None
+
+
+def edits_in_place(operator: Any) -> bool:
+    return hasattr(operator, "_schema") and bool(operator._schema.is_mutable)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 import io
 import logging
 import math
 import traceback
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,9 @@ import torch
 
 from enginesmith.export import cleanup, source_lines
 from enginesmith.export.checking.guards import Guard, evaluate
+from enginesmith.export.exported_graph import ExportedGraph
 from enginesmith.export.pytorch import export_errors, private, size_arithmetic
+from enginesmith.export.pytorch.departure import GraphNames, first_departure, graph_names
 from enginesmith.export.pytorch.guard_recorder import GuardRecorder
 from enginesmith.export.pytorch.layers import exportable_layers
 from enginesmith.export.pytorch.optimizer import exact_rewrites
@@ -29,16 +32,18 @@ from enginesmith.export.pytorch.symbolic_python import Namespace, symbolic_pytho
 from enginesmith.export.pytorch.tensors import Arguments, flatten_outputs
 from enginesmith.export.pytorch.translations import attention, floats, integers
 from enginesmith.export.ranges.axes import AxisNames, Sizes, all_ranges
-from enginesmith.export.sources.base import Trace
+from enginesmith.export.sources.base import Departure, Trace
 from enginesmith.export.sources.extension import Extension
 from enginesmith_shared.errors import EnginesmithError
 from enginesmith_shared.formats.graph_signature import output_spec
 from enginesmith_shared.formats.npz import Arrays
 from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.graph.walk import model_values
 from enginesmith_shared.rewrites.lowering import lower
 
 OPSET = 20
 """The newest that every TensorRT 10 parses."""
+_COMPARED_BYTES = 512 << 20
 _TRANSLATIONS = size_arithmetic.TRANSLATIONS | integers.TRANSLATIONS | floats.TRANSLATIONS | attention.TRANSLATIONS
 
 
@@ -88,6 +93,8 @@ class TorchTrace(Trace):
         self.node_count = len(program.graph.nodes)
         self.weight_bytes = sum(each.nbytes for each in model.parameters())
         self._volumes = self._count_volumes()
+        self._varying = [volume for volume in self._volumes.values() if volume.free_symbols]
+        self._graph_names: GraphNames = {}
         self._roundings = list(rounding_guards(program))
 
     def guards(self) -> list[Guard]:
@@ -102,16 +109,19 @@ class TorchTrace(Trace):
         return next(pinning, about[-1] if about else None)
 
     def tensor_bytes(self, sizes: Sizes) -> list[int]:
-        counts = {volume: float(evaluate(volume, sizes)) for volume in set(self._volumes)}
-        return [int(counts[volume]) for volume in self._volumes if math.isfinite(counts[volume])]
+        counts = {volume: float(evaluate(volume, sizes)) for volume in set(self._varying)}
+        return [int(counts[volume]) for volume in self._varying if math.isfinite(counts[volume])]
 
-    def suspect(self) -> Sequence[source_lines.Line]:
-        """`squeeze` is the one common operator whose meaning changes with a size, and leaves no guard."""
+    def departure(self, graph: ExportedGraph, inputs: Arrays) -> Departure | None:
+        sizes = self._names.signature.sizes_of({name: each.shape for name, each in inputs.items()})
+        batches, total = defaultdict[float, set[str]](set), 0.0
         for node in self._program.graph.nodes:
-            if str(node.target).startswith("aten.squeeze"):
-                return source_lines.text_stack(node.meta.get("stack_trace", ""))
-        code = getattr(inspect.unwrap(self._model.model.forward), "__code__", None)
-        return [source_lines.Line(code.co_filename, code.co_firstlineno)] if code else []
+            count = float(evaluate(self._volumes.get(node.name, sympy.S.Zero), sizes))
+            total += count if math.isfinite(count) else 0
+            batches[total // _COMPARED_BYTES].update(self._graph_names.get(node.name, {}).values())
+        with _quietly():
+            read = partial(graph.intermediates, inputs)
+            return first_departure(self._program, inputs, self._graph_names, list(batches.values()), read)
 
     def to_onnx(self, signature: Signature) -> tuple[ir.Model, Signature]:
         floor_negative_quotients(self._program, self._recorder.symbols, signature, self.sizes)
@@ -129,21 +139,25 @@ class TorchTrace(Trace):
         assert converted is not None
         model = converted.model
         theirs = {str(key): ours.name for key, ours in self._recorder.symbols.items()}
+        values = {str(value.name): value for value in model_values(model)}
         cleanup.name_interface(model, signature, self._model.outputs.names, theirs)
+        renamed = {name: str(value.name) for name, value in values.items()}
+        self._graph_names = graph_names(converted.exported_program, renamed)
         signature = signature.model_copy(update={"outputs": tuple(map(output_spec, model.graph.outputs))})
         signature = self._model.source.extension.finish(model, signature)
         lower(model, None)
         return model, signature
 
-    def _count_volumes(self) -> list[Any]:
-        volumes = []
+    def _count_volumes(self) -> dict[str, Any]:
+        """The bytes of each node's result as an expression of the free axes, where they alone decide it."""
+        volumes = {}
         for node in self._program.graph.nodes:
             value = node.meta.get("val")
             if node.op == "call_function" and isinstance(value, torch.Tensor):
-                volumes.append(sympy.Mul(value.element_size(), *map(private.expression_of, value.shape)))
+                volumes[node.name] = sympy.Mul(value.element_size(), *map(private.expression_of, value.shape))
         known = self._recorder.symbols
-        ours = {volume: volume.xreplace(known) for volume in set(volumes) if volume.free_symbols <= known.keys()}
-        return [ours[volume] for volume in volumes if volume in ours and ours[volume].free_symbols]
+        ours = {each: each.xreplace(known) for each in set(volumes.values()) if each.free_symbols <= known.keys()}
+        return {name: ours[volume] for name, volume in volumes.items() if volume in ours}
 
 
 def trace_model(source: Traceable, inputs: Arrays, names: AxisNames) -> TorchTrace:

@@ -67,7 +67,7 @@ def parse_dynamic_dim(text: str) -> DynamicDim:
     return DynamicDim(input, int(match["dim"]), parse_range(match["range"], source), symbol)
 
 
-def resolve_dims(dims: Sequence[DynamicDim], frames: Sequence[Shapes]) -> FreeAxes:
+def resolve_dims(dims: Sequence[DynamicDim], frames: Sequence[Shapes], labels: Sequence[str] = ()) -> FreeAxes:
     """Match flags to the inputs, and check every frame against them. `frames[0]` is the example, in input order."""
     names = list(frames[0])
     shapes: dict[str, list[int | str]] = {name: list(shape) for name, shape in frames[0].items()}
@@ -84,7 +84,8 @@ def resolve_dims(dims: Sequence[DynamicDim], frames: Sequence[Shapes]) -> FreeAx
         ranges[symbol] = _merge(where, symbol, ranges.get(symbol, flag.range), flag.range)
     axes = FreeAxes({name: tuple(shape) for name, shape in shapes.items()}, ranges)
     for number, frame in enumerate(frames):
-        _check_frame(axes, frame, "the example" if number == 0 else f"frame {number}")
+        label = labels[number] if labels else f"frame {number}"
+        _check_frame(axes, frame, label if number else "the example")
     return axes
 
 

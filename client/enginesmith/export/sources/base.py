@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from enginesmith.export.checking.guards import Guard
+from enginesmith.export.exported_graph import ExportedGraph
 from enginesmith.export.ranges.axes import AxisNames, Sizes
 from enginesmith.export.ranges.grammar import DynamicDim
-from enginesmith.export.source_lines import Line
+from enginesmith.export.source_lines import Line, where
 from enginesmith.export.sources.extension import Extension
 from enginesmith_shared.formats.npz import Arrays
 from enginesmith_shared.formats.samples import Sample
@@ -31,6 +33,18 @@ class TooLarge(CannotRun):
 
 class NoValidInputs(CannotRun):
     """The model's own checks refuse the values, which says nothing about the sizes."""
+
+
+@dataclass(frozen=True)
+class Departure:
+    operator: str
+    problem: str
+    stack: Sequence[Line]
+    is_certain: bool
+    """False where rounding, or a tie, could explain it."""
+
+    def __str__(self) -> str:
+        return f"it first departs from PyTorch at {self.operator} ({self.problem}){where(self.stack)}"
 
 
 class Trace(ABC):
@@ -57,9 +71,9 @@ class Trace(ABC):
         tensors = sum(self.tensor_bytes(sizes)) or input_bytes * self.node_count
         return self.weight_bytes + input_bytes + tensors + _CALL_BYTES * (self.node_count + _CALLS_PER_RUN)
 
-    def suspect(self) -> Sequence[Line]:
-        """Where to send a user whose graph is wrong although no guard is broken."""
-        return ()
+    def departure(self, graph: ExportedGraph, inputs: Arrays) -> Departure | None:
+        """The first operator that `graph`, which `to_onnx` made, computes otherwise on these inputs."""
+        return None
 
     @abstractmethod
     def to_onnx(self, signature: Signature) -> tuple[ir.Model, Signature]:
@@ -74,6 +88,8 @@ class Source(ABC):
     positions: list[str]
     notices: list[str]
     extension: Extension | None = None
+    held_out: Sequence[Sample] = ()
+    """Frames that are only scored."""
     known_probes: Sequence[Sample] = ()
     """Probes that an earlier prepare made, which are used again where their sizes are wanted."""
 

@@ -51,13 +51,14 @@ class OnnxSource(Source):
         self.notices = []
         self.positions = input_names(self._model)
         samples = read_samples(npz, self.positions)
-        self.frames = [sample for sample in samples if not sample.probe]
+        self.frames = [sample for sample in samples if not sample.probe and not sample.held_out]
+        self.held_out = [sample for sample in samples if sample.held_out]
         self.known_probes = [sample for sample in samples if sample.probe]
 
     def signature(self, dims: Sequence[DynamicDim]) -> Signature:
         self._modernise()
         signature = self._stamp.signature() if self._stamp and not dims else self._from_flags(dims)
-        self.frames = fit_samples(self.frames, signature)
+        self.frames, self.held_out = fit_samples(self.frames, signature), fit_samples(self.held_out, signature)
         signature = signature.with_example(self.frames[0].shapes)
         names = AxisNames(signature, self.positions)
         if self._stamp:
@@ -116,7 +117,7 @@ class OnnxSource(Source):
         for index, (value, spec) in enumerate(zip(self._model.graph.inputs, signature.inputs, strict=True)):
             self._check_declared(index, value, spec.shape)
             old = stamped.get(spec.name)
-            kept = {"cast_from": old.cast_from, "values": old.values} if old else {}
+            kept = {field: getattr(old, field) for field in ("cast_from", "values", "value_bounds") if old}
             inputs.append(spec.model_copy(update={"dtype": dtype_name(value), **kept}))
         outputs = self._stamp.outputs if self._stamp else tuple(map(output_spec, self._model.graph.outputs))
         checks = self._stamp.checks if self._stamp else ()

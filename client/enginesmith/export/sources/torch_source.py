@@ -43,6 +43,10 @@ class TorchSource(Source):
             Sample(label, self._arguments.arrays(frame, label))
             for label, frame in zip(labels, file.frames, strict=True)
         ]
+        held_out = {f"eval {number}": frame for number, frame in enumerate(file.held_out, 1)}
+        self.held_out = [
+            Sample(label, self._arguments.arrays(frame, label), held_out=True) for label, frame in held_out.items()
+        ]
         if not self.frames[0].inputs:
             raise InputError("get_fwd_args() gives no tensor", "return a tuple with at least one tensor")
         self.extension = _find_extension(file.module, options)
@@ -51,18 +55,22 @@ class TorchSource(Source):
         self._left_out: list[str] = []
 
     def signature(self, dims: Sequence[DynamicDim]) -> Signature:
-        shapes = [{name: frame.shapes.get(name, ()) for name in self.positions} for frame in self.frames]
+        shapes = {
+            frame.label: {name: frame.shapes.get(name, ()) for name in self.positions}
+            for frame in (*self.frames, *self.held_out)
+        }
         for dim in dims:
             self._refuse_constant(dim)
-        axes = resolve_dims(dims, shapes)
+        axes = resolve_dims(dims, list(shapes.values()), list(shapes))
         if axes.ranges:
             require_working_guards()
         self._study_example()
         names = self._input_names()
         self.positions = [names[name] for name in self.positions]
-        self.frames = [
-            replace(frame, inputs={names[name]: array for name, array in frame.inputs.items()}) for frame in self.frames
-        ]
+        self.frames, self.held_out = (
+            [replace(frame, inputs={names[name]: array for name, array in frame.inputs.items()}) for frame in frames]
+            for frames in (self.frames, self.held_out)
+        )
         axes = replace(axes, shapes={names[name]: shape for name, shape in axes.shapes.items()})
         return draft_signature(axes, self.frames[0])
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from enginesmith.verification.report import Runner, SampleResult, VerifyReport
 from enginesmith_shared.formats.signature import describe_shapes, describe_sizes
 from enginesmith_shared.precisions import PRECISIONS
-from enginesmith_shared.scoring import Score
+from enginesmith_shared.scoring import Score, Tolerance
 from enginesmith_shared.system.timing import Latency
 
 VERDICTS = {"passed": "PASSED", "failed": "FAILED", "not_measured": "NOT MEASURED"}
@@ -27,10 +28,6 @@ class Table:
 
 def facts(report: VerifyReport) -> list[tuple[str, str]]:
     tolerance, built = report.tolerance, report.precision_report
-    limits = f"relative L2 <= {tolerance.rel_l2:g}, cosine >= {tolerance.cosine:g}, "
-    limits += f"max error <= {tolerance.max_rel_error:g} of the largest value"
-    if tolerance.max_error is not None:
-        limits += f" and <= {tolerance.max_error:g}"
     precision: str = report.precision
     if PRECISIONS[report.precision].is_low:
         precision += f", for {built.low_precision_weight_share:.0%} of the weights"
@@ -43,8 +40,19 @@ def facts(report: VerifyReport) -> list[tuple[str, str]]:
         ("Precision", precision),
         ("Engine", str(report.engine or "not run")),
         ("Reference", str(report.reference)),
-        ("Tolerance", f"{limits}; integers and bools exact"),
+        ("Tolerance", f"{_limits(tolerance)}; integers and bools exact, but for ties"),
+        *(("Tolerance", f"for {name}: {_limits(own)}") for name, own in report.output_tolerances.items()),
+        *([("Any order", ", ".join(report.unordered))] if report.unordered else []),
     ]
+
+
+def _limits(tolerance: Tolerance) -> str:
+    absolute = "" if tolerance.max_error is None else f" and <= {tolerance.max_error:g}"
+    return (
+        f"relative L2 <= {tolerance.rel_l2:g} ({tolerance.channel_rel_l2:g} by channel, "
+        f"{tolerance.centred_rel_l2:g} centred), cosine >= {tolerance.cosine:g}, "
+        f"max error <= {tolerance.max_rel_error:g} of the largest value{absolute}, top-1 >= {tolerance.top1:.1%}"
+    )
 
 
 def tables(report: VerifyReport, shown_rows: int | None = SHOWN_ROWS) -> list[Table]:
@@ -52,7 +60,7 @@ def tables(report: VerifyReport, shown_rows: int | None = SHOWN_ROWS) -> list[Ta
     found = []
     if report.scored:
         found += [_accuracy(report), _benchmark(report), _range(report)]
-    found += [_gates(report), _layers(report, shown_rows), _kept_nodes(report, shown_rows)]
+    found += [_metrics(report), _gates(report), _layers(report, shown_rows), _kept_nodes(report, shown_rows)]
     return [table for table in found if table.rows]
 
 
@@ -70,6 +78,11 @@ def error_figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.2e}" if value else "0"
 
 
+def _share(value: float | None) -> str:
+    """Rounded down, so that 100% means all."""
+    return "-" if value is None else f"{math.floor(value * 1e4 + 1e-9) / 100:g}%"
+
+
 def _result(passed: bool | None) -> str:
     return "not measured" if passed is None else "ok" if passed else "FAIL"
 
@@ -81,18 +94,20 @@ def _whose(report: VerifyReport) -> str:
 def _accuracy(report: VerifyReport) -> Table:
     def row(score: Score) -> list[str]:
         cosine = "-" if score.cosine is None else f"{score.cosine:.6f}"
-        exact = " (exact)" if score.mismatches == 0 else ""
-        result = _result(score.passed) + (f": {score.problem}" if score.problem else exact)
-        return [score.name, error_figure(score.max_error), error_figure(score.rel_l2), cosine, result]
+        remark = f" ({score.ties} values tie)" if score.ties else " (exact)" if score.mismatches == 0 else ""
+        result = _result(score.passed) + (f": {score.problem}" if score.problem else remark)
+        errors = map(error_figure, (score.max_error, score.rel_l2, score.channel_rel_l2, score.centred_rel_l2))
+        is_empty = score.passed and not score.compared and not score.ties
+        return [score.name, *errors, cosine, _share(score.top1), "empty" if is_empty else result]
 
     first, note = report.scored[0], None
     if report.graph_check:
         note = f"This is the score of the builder's graph, run by {report.graph_check.runner}. It is not the engine's."
     return Table(
         f"{_whose(report)} at the {first.label}: {describe_shapes(first.input_shapes)}",
-        ["Output", "Max error", "Relative L2", "Cosine", "Result"],
+        ["Output", "Max error", "Relative L2", "Worst channel", "Centred", "Cosine", "Top-1", "Result"],
         [row(score) for score in first.outputs],
-        range(1, 4),
+        range(1, 7),
         note,
     )
 
@@ -121,6 +136,7 @@ def _range(report: VerifyReport) -> Table:
             sample.title,
             describe_sizes(sample.sizes) or "fixed",
             error_figure(worst_rel_l2([sample])),
+            _share(min((score.top1 for score in sample.outputs if score.top1 is not None), default=None)),
             milliseconds(latency.p50 if latency else None),
             milliseconds(latency.p99 if latency else None),
             f"{gain:.1f}x" if gain else "-",
@@ -130,10 +146,15 @@ def _range(report: VerifyReport) -> Table:
     ordered = sorted(report.scored, key=lambda each: each.elements)
     return Table(
         f"{_whose(report)}{'' if report.graph_check else ' and latency'} across the range",
-        ["Sample", "Sizes", "Relative L2", "p50 ms", "p99 ms", "Gain over padding to max", "Result"],
+        ["Sample", "Sizes", "Relative L2", "Top-1", "p50 ms", "p99 ms", "Gain over padding to max", "Result"],
         [row(sample) for sample in ordered] if len(ordered) > 1 else [],
-        range(2, 6),
+        range(2, 7),
     )
+
+
+def _metrics(report: VerifyReport) -> Table:
+    rows = [[m.name, "no limit" if m.passed is None else _result(m.passed), m.detail] for m in report.metrics]
+    return Table("Metrics" + " of the graph" * bool(report.graph_check), ["Metric", "Result", "Detail"], rows)
 
 
 def _gates(report: VerifyReport) -> Table:

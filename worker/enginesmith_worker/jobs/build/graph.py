@@ -30,6 +30,8 @@ class Graph:
     """A model in its precision, and all that was learnt on the way."""
 
     model: ir.Model
+    in_fp32: ir.Model
+    """The lowered graph before the precision was written into it. It shares the weights' files."""
     model_id: str
     signature: Signature
     samples: Sequence[Sample]
@@ -60,6 +62,7 @@ def make_graph(request: BuildRequest, target: Target, scratch: Path, on_stage: C
     if is_low:
         on_stage(f"converting to {precision}")
     plan = plan_precision(model, signature, samples, precision, request.options.keep_fp32, scratch)
+    in_fp32 = model.clone() if is_low else model
     plan.apply(model)
     common.RemoveUnusedNodesPass()(model)
     report = report_precision(model, plan, target)
@@ -75,7 +78,17 @@ def make_graph(request: BuildRequest, target: Target, scratch: Path, on_stage: C
     as_prepared = resolved.stamp is not None and not is_low and lowered.same_arithmetic
     notices += plan.notices
     return Graph(
-        model, model_id, signature, samples, plan, report, memory_plan, lowered.rewrites, tuple(notices), as_prepared
+        model,
+        in_fp32,
+        model_id,
+        signature,
+        samples,
+        plan,
+        report,
+        memory_plan,
+        lowered.rewrites,
+        tuple(notices),
+        as_prepared,
     )
 
 

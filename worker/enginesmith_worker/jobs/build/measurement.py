@@ -8,15 +8,16 @@ from pathlib import Path
 
 from enginesmith_runtime.devices import why_cannot_run
 from enginesmith_runtime.measure import capture
+from enginesmith_runtime.ort.simulation import simulated_session
+from enginesmith_runtime.ort.ties import TieFinder
 from enginesmith_runtime.session import Session
 from enginesmith_shared.backends import BACKENDS, Backend
 from enginesmith_shared.errors import EnginesmithError
 from enginesmith_shared.formats.captures import Captures
 from enginesmith_shared.formats.manifest import BuiltBy
-from enginesmith_shared.formats.onnx_files import save_onnx
 from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.formats.signature import Signature, describe_shapes
-from enginesmith_shared.scoring import TOLERANCES, score_outputs
+from enginesmith_shared.scoring import Scorer
 from enginesmith_worker.build_log import log
 from enginesmith_worker.jobs.build.graph import Graph
 from enginesmith_worker.jobs.build.request import BuildRequest
@@ -71,12 +72,12 @@ def element_count(sample: Sample) -> int:
 def check_graph(graph: Graph, samples: Sequence[Sample], saved: Path, scratch: Path) -> Captures | None:
     """The graph's outputs on the CPU, with real rounding and no timing. None if ONNX Runtime cannot load it."""
     rounds = graph.plan.precision in FLOAT_TYPES
-    if rounds:
-        model, saved = graph.model.clone(), scratch / "rounded.onnx"
-        graph.plan.make_rounding_real(model)
-        save_onnx(model, saved, external=True)
     try:
-        with Session(graph.signature, "cpu", saved) as session:
+        with (
+            simulated_session(graph.model, graph.signature, scratch)
+            if rounds
+            else Session(graph.signature, "cpu", saved) as session
+        ):
             captures = capture(session, samples, benchmark=False, profile_layers=False)
     except EnginesmithError as error:
         log.warning("the graph cannot be checked on the CPU: %s", error.message)
@@ -90,13 +91,14 @@ def check_graph(graph: Graph, samples: Sequence[Sample], saved: Path, scratch: P
 def hidden_rounding_notices(graph: Graph, widened: Captures, rounded: Captures | None) -> list[str]:
     """Warn if a `cpu` engine is right only because its arithmetic was widened.
 
-    People try fp16 on a CPU before they build for a GPU, so say so where only the widening makes it right.
+    People try fp16 on a CPU before they build for a GPU.
     """
     if rounded is None:
         return []
     precision = graph.plan.precision
+    scorer, finder = Scorer(precision, widened.outputs), TieFinder(graph.in_fp32, graph.signature)
     for sample, expected, actual in zip(graph.samples, widened.outputs, rounded.outputs, strict=True):
-        for score in score_outputs(expected, actual, TOLERANCES[precision]):
+        for score in scorer.score(expected, actual, finder.for_inputs(sample.inputs, expected)):
             if not score.passed:
                 return [
                     f"a GPU rounds each node to {precision}, and would get output {score.name} wrong on the "
