@@ -11,15 +11,15 @@ from tests.support.models import parse_model, prepare_points
 X = normal(8, 16)
 
 
-def cancelling(tmp_path, *frames):
-    """`(h + offset) - offset` fits in 16 bits and loses `h`. So does a side branch, which the output hardly feels."""
+def shifted(tmp_path, *frames):
+    """`softmax(h + offset)` fits in 16 bits and loses `h`. So does a side branch, which the output hardly feels."""
     text = """g (float[8, 16] x, float offset) => (float[8, 16] y) {
-        side_up = Add(x, offset) side = Sub(side_up, offset) faint = Mul(side, little)
-        h = MatMul(x, first) up = Add(h, offset) down = Sub(up, offset)
+        side_up = Add(x, offset) side = Softmax(side_up) faint = Mul(side, little)
+        h = MatMul(x, first) up = Add(h, offset) down = Softmax(up)
         r = Relu(down) m = Add(r, faint) y = MatMul(m, last) }"""
     model = parse_model(text, first=matrix(16, 16), last=matrix(16, 16, 1), little=np.array(1e-3, np.float32))
     for node in model.graph:
-        if node.name in ("Add_4", "Sub_5"):
+        if node.name in ("Add_4", "Softmax_5"):
             node.name = f"it's shift[0] {node.op_type}"
             node.metadata_props["enginesmith.module"] = "shift"
     model.ir_version = 10
@@ -33,9 +33,9 @@ def explain(cli, files, *flags):
 
 
 def test_the_printed_flags_mend_the_build(cli, tmp_path):
-    files, inputs = cancelling(tmp_path), {"x": X, "offset": np.array(3000, np.float32)}
+    files, inputs = shifted(tmp_path), {"x": X, "offset": np.array(3000, np.float32)}
     text = explain(cli, files, "--precision", "FP16")
-    assert "first departs from fp32 at node it's shift[0] Sub (Sub) in module shift" in text
+    assert "first departs from fp32 at node it's shift[0] Softmax (Softmax) in module shift" in text
     flags = shlex.split(text.splitlines()[-1])
     assert flags[::2] == ["--keep-fp32"] * 2
 
@@ -48,9 +48,9 @@ def test_the_printed_flags_mend_the_build(cli, tmp_path):
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_json_names_the_one_frame_that_fails(cli, tmp_path, precision):
-    found = explain(cli, cancelling(tmp_path, 1, 3000, 2), "--json", "--precision", precision, "--keep-fp32", "Relu")
+    found = explain(cli, shifted(tmp_path, 1, 3000, 2), "--json", "--precision", precision, "--keep-fp32", "Relu")
     assert (found["passed"], found["failure"]["sample"], found["failure"]["name"]) == (False, "frame 1", "y")
-    assert (found["departure"]["op_type"], found["departure"]["module"]) == ("Sub", "shift")
+    assert (found["departure"]["op_type"], found["departure"]["module"]) == ("Softmax", "shift")
     assert found["keep_fp32"][0] == "Relu"
     assert len(found["keep_fp32"]) > 1
 
@@ -73,7 +73,7 @@ def test_int8_is_mended_at_the_layer_whose_input_has_an_outlier(cli, tmp_path):
 
 def test_a_flipped_decision_is_traced_to_its_node(cli, tmp_path):
     text = "g (float[4, 2] x) => (int64[4, 1] y) { h = MatMul(x, w) y = ArgMax<axis=1>(h) }"
-    files = save(tmp_path, parse_model(text, w=np.eye(2, dtype="f")), {"x": np.float32([[1, 1.0001]] * 4)})
+    files = save(tmp_path, parse_model(text, w=np.eye(2, dtype="f")), {"x": np.float32([[1, 1.0004]] * 4)})
     found = explain(cli, files, "--json")
     assert (found["departure"]["node"], found["keep_fp32"]) == ("ArgMax_1", ["MatMul_0"])
 

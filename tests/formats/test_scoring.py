@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from enginesmith_shared.scoring import TOLERANCES, score_outputs
+from enginesmith_shared.scoring import TOLERANCES, Scorer, score_outputs
 
 NAN, INF = float("nan"), float("inf")
 
@@ -44,3 +44,48 @@ def test_one_wild_value_cannot_hide_in_a_large_output():
     actual = np.ones(1_000_000)
     actual[7] = 1.5
     assert "max error" in fp32_score(np.ones(1_000_000), actual).problem
+
+
+def problem_in(precision, expected, actual, **options):
+    (result,) = Scorer(precision, [{"y": expected}], **options).score({"y": expected}, {"y": actual})
+    assert result.passed == (result.problem is None)
+    return result.problem
+
+
+def boxes(count=200):
+    """Pixels, a heading and a score."""
+    return np.random.default_rng(0).random((count, 6)) * [640, 640, 640, 640, 3.14, 1]
+
+
+def test_pixels_do_not_hide_a_score():
+    spoilt = boxes()
+    spoilt[:, 5] = spoilt[::-1, 5]
+    assert "channel 5 of axis 1" in problem_in("fp16", boxes(), spoilt)
+    assert problem_in("fp16", boxes(), boxes().astype(np.float16).astype(np.float64)) is None
+
+
+def test_one_flipped_heading_fails():
+    flipped = boxes(5000)
+    flipped[17, 4] -= np.pi
+    assert "channel 4 of axis 1 has max error" in problem_in("fp16", boxes(5000), flipped)
+
+
+def test_an_offset_that_logits_share_is_no_signal():
+    rng = np.random.default_rng(0)
+    logits = rng.standard_normal((1, 40, 500)) * 4 - 73
+    assert "top-1 agreement" in problem_in("int8", logits, logits + rng.standard_normal(logits.shape) * 3)
+    assert problem_in("int8", logits, logits + rng.standard_normal(logits.shape) * 0.2) is None
+
+
+def test_a_top_value_may_move_between_values_that_tie():
+    logits = np.tile([5.0, 5.001, 0, -3], (50, 1))
+    (result,) = Scorer("fp16", [{"y": logits}]).score({"y": logits}, {"y": logits[:, [1, 0, 2, 3]]})
+    assert (result.passed, result.top1) == (True, 0)
+
+
+def test_unordered_rows_are_matched_as_a_set():
+    shuffled = np.random.default_rng(1).permutation(boxes())
+    assert problem_in("fp32", boxes(), shuffled) is not None
+    assert problem_in("fp32", boxes(), shuffled, unordered=["y"]) is None
+    shuffled[3] = shuffled[4]
+    assert "1 of its 200 rows have no match" in problem_in("fp32", boxes(), shuffled, unordered=["y"])

@@ -17,6 +17,7 @@ from enginesmith.verification.report import GraphCheck, Outcome, Runner, SampleR
 from enginesmith_shared.errors import InputError
 from enginesmith_shared.formats.captures import Captures
 from enginesmith_shared.formats.reference import Reference, read_reference
+from enginesmith_shared.formats.samples import Sample, samples_for
 from enginesmith_shared.scoring import TOLERANCES, Scorer
 from enginesmith_shared.system.files import StrPath, whole_files
 
@@ -60,7 +61,7 @@ def verify(
     old = read_evidence(baseline) if baseline else None
     manifest = evidence.manifest
     require_same_model(expected, manifest)
-    inputs = [each.sample for each in expected.samples]
+    inputs = samples_for(manifest.precision, [each.sample for each in expected.samples])
     evidence = measure_here(evidence, inputs)
 
     outputs = [spec.name for spec in manifest.outputs]
@@ -109,7 +110,7 @@ def verify(
         graph_check=graph_check,
         layers=evidence.engine.report.layers if evidence.engine else (),
         gates=tuple(gates),
-        notices=tuple(dict.fromkeys(_notices(expected, evidence, scored))),
+        notices=tuple(dict.fromkeys(_notices(expected, inputs, evidence, scored))),
     )
     with whole_files(*(path for path, _ in wanted)) as staged:
         for file, (_, render) in zip(staged, wanted, strict=True):
@@ -125,10 +126,12 @@ def _runner(captures: Captures) -> Runner:
     return Runner(backend=captures.report.backend, device=captures.report.device)
 
 
-def _notices(reference: Reference, evidence: Evidence, scored: Sequence[SampleResult]) -> list[str]:
+def _notices(
+    reference: Reference, samples: Sequence[Sample], evidence: Evidence, scored: Sequence[SampleResult]
+) -> list[str]:
     notices = [*evidence.manifest.notices, *reference.skipped]
     done = {each.label for each in scored}
-    missed = [each.sample.label for each in reference.samples if each.sample.label not in done]
+    missed = [each.label for each in samples if each.label not in done]
     if evidence.engine and missed:
         notices.append(
             f"not scored, because the bundle was not run on them: {', '.join(missed)}. "

@@ -12,9 +12,10 @@ from enginesmith_shared.errors import InputError
 from enginesmith_shared.formats.npz import RESERVED, Array, Arrays, group, grouped, read_index, read_npz, write_npz
 from enginesmith_shared.formats.records import Record
 from enginesmith_shared.formats.signature import InputSpec, Signature
+from enginesmith_shared.precisions import PRECISIONS, Precision
 from enginesmith_shared.system.files import StrPath
 
-EXAMPLE = "example"
+EXAMPLE, MASKED = "example", "masked"
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,16 @@ def value_samples(example: Sample, signature: Signature) -> list[Sample]:
     kinds = [("least values", 0, 0), ("greatest values", 1, 1), ("spread values", 0, 1)]
     is_spread = any(example.inputs[name].size > 1 for name, _ in stated)
     return [filled(*each) for each in kinds[: 2 + is_spread]] if stated else []
+
+
+def samples_for(precision: Precision, samples: Sequence[Sample]) -> list[Sample]:
+    """Those that a build in this precision is planned and scored on.
+
+    The masked probe looks for overflow and NaN. Quantising leaves masks in fp32, and fits its scales to real data.
+    """
+    return [
+        each for each in samples if not (each.probe and each.label == MASKED and PRECISIONS[precision].is_quantised)
+    ]
 
 
 def fit_samples(samples: Sequence[Sample], signature: Signature) -> list[Sample]:

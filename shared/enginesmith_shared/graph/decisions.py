@@ -58,7 +58,9 @@ def find_decisions(graph: ir.Graph) -> list[ir.Node]:
             # An input that is compared as it came has no error to tie within.
             computed = [value in data and not _is_copy(value) for value in operands]
             return operands[0].dtype.is_floating_point() and (all if op_type == "Equal" else any)(computed)
-        return operands[0] in data and (op_type == "TopK" or operands[0].dtype.is_floating_point())
+        return not data.isdisjoint(operands[: 2 if op_type == "NonMaxSuppression" else 1]) and (
+            op_type == "TopK" or operands[0].dtype.is_floating_point()
+        )
 
     return [node for node in graph if decides(node)]
 

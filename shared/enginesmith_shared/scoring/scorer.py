@@ -169,9 +169,9 @@ def _without_ties(want: Array, got: Array, others: Sequence[Array], tolerance: T
 
 
 def _held_to_agreement(judged: _Judged, free: float) -> Score:
-    """Fail a score that ties excuse too much of. `free` flips do not count."""
+    """Fail a score that ties excuse too much of. `free` flips do not count, unless none is allowed."""
     score = judged.score
-    if not score.passed or judged.flips - free <= judged.allowed:
+    if not score.passed or judged.flips - (free if judged.allowed else 0) <= judged.allowed:
         return score
     problem = f"{score.ties} values change with decisions that nearly tie, which is more than the tolerance allows"
     return score.model_copy(update={"passed": False, "problem": problem})

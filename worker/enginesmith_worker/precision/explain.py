@@ -14,7 +14,7 @@ from enginesmith_shared.formats.graph_signature import resolve_model
 from enginesmith_shared.formats.manifest import KeptNode
 from enginesmith_shared.formats.onnx_files import load_onnx
 from enginesmith_shared.formats.records import Record
-from enginesmith_shared.formats.samples import Sample
+from enginesmith_shared.formats.samples import Sample, samples_for
 from enginesmith_shared.graph.edit import sorted_copy
 from enginesmith_shared.graph.walk import MODULE_KEY
 from enginesmith_shared.options import BuildOptions
@@ -73,14 +73,15 @@ def explain(onnx: Path, npz: Path, options: BuildOptions, on_stage: Callable[[st
     source = load_onnx(onnx)
     resolved = resolve_model(source, npz)
     signature, precision = resolved.signature, options.precision
-    samples = sorted(resolved.samples, key=element_count)
+    in_order = samples_for(precision, resolved.samples)
+    samples = sorted(in_order, key=element_count)
     model, exact = sorted_copy(source.model), source.model
     lowered = lower(model, parse_target(options.target), precision, signature)
     lower(exact, Target("cpu"), precision, signature)
     tolerance = TOLERANCES[precision]
     with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:
         on_stage(f"comparing {precision} for {options.target} with fp32")
-        plan = plan_precision(model, signature, resolved.samples, precision, options.keep_fp32, Path(folder))
+        plan = plan_precision(model, signature, in_order, precision, options.keep_fp32, Path(folder))
         variants = Variants(exact, model, signature, plan, samples, Path(folder))
         failure = variants.first_failure((), samples, tolerance)
         result = Explanation(

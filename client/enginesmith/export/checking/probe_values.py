@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from enginesmith_shared.formats.npz import Array
-from enginesmith_shared.formats.samples import Sample, value_samples
+from enginesmith_shared.formats.samples import MASKED, Sample, value_samples
 from enginesmith_shared.formats.signature import Signature
 
 _SCALES = {"zeros": 0, "small values": 2**-10, "large values": 2**5}
@@ -43,7 +43,7 @@ def value_probes(frames: Sequence[Sample], signature: Signature) -> Iterator[Val
         name: mask for name, values in free.items() if example.inputs[name].ndim and (mask := _as_mask(name, values))
     }
     if masks:
-        yield ValueProbe(changed("masked", list(masks), lambda name, each: _padded(each, masks[name])), is_stored=True)
+        yield ValueProbe(changed(MASKED, list(masks), lambda name, each: _padded(each, masks[name])), is_stored=True)
         hidden = changed("all masked", list(masks), lambda name, each: np.full_like(each, masks[name][1]))
         yield ValueProbe(hidden, is_stored=False)
     # Whole numbers in a float are indices or counts, which scaling would make invalid.

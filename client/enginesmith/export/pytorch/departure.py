@@ -26,19 +26,26 @@ GraphNames = dict[str, dict[int | None, str]]
 _PERTURBATION, _ERROR_OVER_SENSITIVITY = 1e-6, 100
 
 
-def graph_names(converted: Any, exported: Mapping[str, str]) -> GraphNames:
-    """`converted` is the decomposed program, and `exported` gives the graph's name for each of its nodes."""
+def graph_names(program: Any, converted: Any, exported: Mapping[str, str]) -> GraphNames:
+    """`converted` is `program` decomposed, and `exported` gives the graph's name for each of its nodes."""
+    traced = {node.name: _described(node) for node in program.graph.nodes}
     last: dict[str, dict[int | None, str]] = {}
     for node in converted.graph.nodes:
         if node.op == "call_function" and (origin := private.origin_of(node)):
             members = last.setdefault(origin, {})
-            members[None] = node.name
+            if _described(node) == traced.get(origin):  # an edit in place goes on to update what it is a view of
+                members[None] = node.name
             if node.target is operator.getitem:
                 members[node.args[1]] = node.name
     return {
         origin: {index: exported[name] for index, name in members.items() if name in exported}
         for origin, members in last.items()
     }
+
+
+def _described(node: torch.fx.Node) -> object:
+    value = node.meta.get("val")
+    return (value.dtype, str(value.shape)) if isinstance(value, torch.Tensor) else None
 
 
 def first_departure(
@@ -80,9 +87,10 @@ class _Comparing(torch.fx.Interpreter):
         operands = self.fetch_args_kwargs_from_env(node)
         before = _each_tensor(operands, torch.clone) if private.edits_in_place(target) else operands
         result = target(*operands[0], **operands[1])
-        traced = node.meta.get("val")
-        if isinstance(result, torch.Tensor) and isinstance(traced, torch.Tensor) and result.ndim != traced.ndim:
-            self._found(node, f"rank {traced.ndim}, expected {result.ndim}", is_certain=True)
+        if _operator_name(target) == "aten.squeeze":  # its meaning changes with a size, and it leaves no guard
+            sizes = zip(node.all_input_nodes[0].meta["val"].shape, operands[0][0].shape, strict=True)
+            if any(isinstance(traced, torch.SymInt) and size == 1 for traced, size in sizes):
+                self._found(node, "a free axis has size 1, and the trace keeps it", is_certain=False)
         members: dict[int | None, Any] = dict(enumerate(result)) if isinstance(result, tuple | list) else {None: result}
         for index, name in self._names.get(node.name, {}).items():
             ours, theirs = members.get(index), self._tensor(name)

@@ -142,7 +142,7 @@ class TorchTrace(Trace):
         values = {str(value.name): value for value in model_values(model)}
         cleanup.name_interface(model, signature, self._model.outputs.names, theirs)
         renamed = {name: str(value.name) for name, value in values.items()}
-        self._graph_names = graph_names(converted.exported_program, renamed)
+        self._graph_names = graph_names(self._program, converted.exported_program, renamed)
         signature = signature.model_copy(update={"outputs": tuple(map(output_spec, model.graph.outputs))})
         signature = self._model.source.extension.finish(model, signature)
         lower(model, None)

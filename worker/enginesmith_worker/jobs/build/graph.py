@@ -14,7 +14,7 @@ from enginesmith_shared.formats.analysis import MemoryPlan
 from enginesmith_shared.formats.graph_signature import resolve_model, with_output_shapes
 from enginesmith_shared.formats.manifest import PrecisionReport
 from enginesmith_shared.formats.onnx_files import OnnxFile, load_onnx
-from enginesmith_shared.formats.samples import Sample
+from enginesmith_shared.formats.samples import Sample, samples_for
 from enginesmith_shared.formats.signature import Signature
 from enginesmith_shared.precisions import PRECISIONS
 from enginesmith_shared.rewrites.lowering import lower
@@ -50,7 +50,7 @@ def make_graph(request: BuildRequest, target: Target, scratch: Path, on_stage: C
     on_stage("reading the model")
     source = _load_mapped(request.onnx)
     resolved = resolve_model(source, request.npz)
-    model, signature, samples = source.model, resolved.signature, resolved.samples
+    model, signature, samples = source.model, resolved.signature, samples_for(precision, resolved.samples)
     memory_plan = try_plan_memory(model, signature, precision, target.backend)
     lowered = lower(model, target, precision, signature)
     notices = [*resolved.notices, *lowered.notices]
