@@ -51,9 +51,17 @@ def test_the_file_as_people_save_it(config, encoding, newline):
     ]
 
 
+def test_a_metric_lies_beside_the_file(config):
+    config.write_text(CONFIG + "metric = 'my models\\net.py:iou'\ntolerance = 'iou:min=0.9'", encoding="utf-8")
+    options = read_config(config).models[1].options
+    assert (options.metric, options.tolerance) == ([f"{config.parent}/my models/net.py:iou"], ["iou:min=0.9"])
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        (CONFIG + "tolerance = 'y=1'", "model 2: --tolerance 'y=1' is malformed"),
+        (CONFIG + "input_values = 't=9..0'", "model 2: --input-values"),
         (CONFIG.replace("targets", "tragets"), "unknown key 'tragets'\nhint: did you mean 'targets'"),
         (CONFIG + "dynamic_dim = []", "model 2: unknown key 'dynamic_dim'\nhint: did you mean 'dynamic_dims'"),
         (CONFIG.replace("[[models]]", "[[model]]"), "did you mean 'models'"),
