@@ -31,6 +31,10 @@ class Target:
     def info(self) -> BackendInfo:
         return BACKENDS[self.backend]
 
+    def may_predate(self, release: tuple[int, int]) -> bool:
+        """Whether the TensorRT that builds for it could be older than this release. Without a name, it is 10.0."""
+        return self.info.builds_on_gpu and (*map(int, (self.tensorrt or "10").split(".")), 0)[:2] < release
+
     def __str__(self) -> str:
         if self.backend == "tensorrt":
             return f"sm_{self.sm}" + (f"-trt{self.tensorrt}" if self.tensorrt else "")

@@ -77,15 +77,15 @@ def test_an_option(fleet, tmp_path):
 
 
 def test_a_rewrite_serves_even_a_client_that_lacks_it(fleet, tmp_path):
-    model = tmp_path / "not.onnx"
-    save_onnx(parse_model("g (int32[4] x) => (int32[4] y) { y = BitwiseNot(x) }"), model)
-    np.savez(tmp_path / "not.npz", x=np.int32([0, -1, 7, 2**31 - 1]))
-    with Client() as embedded, pytest.raises(BuildError, match="TensorRT has no BitwiseNot"):
+    model = tmp_path / "det.onnx"
+    save_onnx(parse_model("g (float[1, 2, 2] x) => (float[1] y) { y = Det(x) }"), model)
+    np.savez(tmp_path / "det.npz", x=np.float32([[[1, 2], [3, 4]]]))
+    with Client() as embedded, pytest.raises(BuildError, match="TensorRT has no Det"):
         embedded.compile(model, arch_spec="rtx")
-    fleet.client().compile(model, tmp_path / "not.npz", arch_spec="rtx", output=tmp_path / "m.tgz")
-    assert "bitwise_not" in unpack_bundle(tmp_path / "m.tgz", tmp_path).rewrites
-    assert read_captures(tmp_path / "graph-check").outputs[0]["y"].tolist() == [-1, 0, -8, -(2**31)]
-    assert "Rewrites: bitwise_not" in succeeds(fleet, "inspect", model, "--arch-spec", "rtx")
+    fleet.client().compile(model, tmp_path / "det.npz", arch_spec="rtx", output=tmp_path / "m.tgz")
+    assert "small_det" in unpack_bundle(tmp_path / "m.tgz", tmp_path).rewrites
+    assert read_captures(tmp_path / "graph-check").outputs[0]["y"].tolist() == [-2]
+    assert "Rewrites: small_det" in succeeds(fleet, "inspect", model, "--arch-spec", "rtx")
 
 
 def test_a_job_kind(fleet, tmp_path):

@@ -46,6 +46,10 @@ class Line:
         return self.is_model_code and not _INSTALLED.search(self.file)
 
 
+Step = tuple[Line, int]
+"""An instruction: its line, and its offset."""
+
+
 def where(stack: Iterable[Line]) -> str:
     """Lines to append to a message: the user's innermost line, then a model library's if it goes deeper.
 
@@ -72,8 +76,8 @@ def line_of(frame: FrameType) -> Line:
     return Line(frame.f_code.co_filename, frame.f_lineno)
 
 
-def steps_run(call: Callable[[], object]) -> list[tuple[Line, int]]:
-    """The instructions of the model's code that `call` runs, in order: each one's line, and its offset."""
+def steps_run(call: Callable[[], object]) -> list[Step]:
+    """The instructions of the model's code that `call` runs, in order."""
     steps = []
 
     def follow(frame: FrameType, event: str, argument: object) -> Any:

@@ -9,6 +9,7 @@ from enginesmith.terminal import one_line, table
 from enginesmith_shared.formats.analysis import Finding, MemoryUse, RangePoint
 from enginesmith_shared.formats.signature import describe_sizes
 from enginesmith_shared.options import OPTIONS, BuildOptions
+from enginesmith_shared.rewrites.lowering import memory_cost
 from enginesmith_shared.system.sizes import format_bytes
 
 _MOST_LISTED = 5
@@ -117,6 +118,7 @@ def _build(report: Inspection) -> Iterator[str]:
         yield one_line(f"Built with {describe_sizes(chosen)}.")
     if report.rewrites:
         yield one_line(f"Rewrites: {', '.join(report.rewrites)}.")
+        yield from (f"  {name} needs {cost}." for name in report.rewrites if (cost := memory_cost(name)))
 
 
 def _support(report: Inspection) -> Iterator[str]:

@@ -22,7 +22,7 @@ from enginesmith_shared.graph.inference import infer
 from enginesmith_shared.graph.opset import raise_opset
 from enginesmith_shared.graph.picked_rows import follow_picked_rows
 from enginesmith_shared.graph.walk import op_of, operands
-from enginesmith_shared.graph.writer import INT64, Tensor, Writer
+from enginesmith_shared.graph.writer import INT64, OPSET, Tensor, Writer
 from enginesmith_shared.precisions import PRECISIONS, Precision
 from enginesmith_shared.rewrites.lowering import lower
 from enginesmith_shared.scoring.records import PickedRows, Ties
@@ -73,7 +73,7 @@ class TieFinder:
         try:
             model = sorted_copy(self._model)
             lower(model, Target("cpu"))
-            raise_opset(model, decisions.OPSET)
+            raise_opset(model, OPSET)
             infer(model)
             return _SplitGraph(model) if decisions.find_decisions(model.graph) else None
         except EnginesmithError as error:

@@ -15,10 +15,7 @@ import onnx_ir as ir
 
 from enginesmith_shared.graph.edit import replace_node
 from enginesmith_shared.graph.walk import data_tensors, inputs_of, op_of
-from enginesmith_shared.graph.writer import INT64, Tensor, Writer, operands_of
-
-OPSET = 18
-FLOAT = ir.DataType.FLOAT
+from enginesmith_shared.graph.writer import FLOAT, INT64, Tensor, Writer, operands_of
 
 _MASK = 1e9
 """Larger values stand for minus infinity, and say nothing of a tensor's scale."""
@@ -58,15 +55,14 @@ def find_decisions(graph: ir.Graph) -> list[ir.Node]:
             # An input that is compared as it came has no error to tie within.
             computed = [value in data and not _is_copy(value) for value in operands]
             return operands[0].dtype.is_floating_point() and (all if op_type == "Equal" else any)(computed)
-        return not data.isdisjoint(operands[: 2 if op_type == "NonMaxSuppression" else 1]) and (
-            op_type == "TopK" or operands[0].dtype.is_floating_point()
-        )
+        scores = operands[1 if op_type == "NonMaxSuppression" else 0]
+        return scores in data and scores.dtype is not None and scores.dtype.is_floating_point()
 
     return [node for node in graph if decides(node)]
 
 
 def flip_ties(decisions: list[ir.Node], margin: ir.Value, second: ir.Value) -> None:
-    """Replace each decision with one whose ties flip. Needs opset `OPSET`, a float `margin` and a bool `second`."""
+    """Make each decision's ties flip. Needs the writer's opset, a float `margin` and a bool `second`."""
     for node in decisions:
         operands = operands_of(node)
         writer: Writer = operands[0].writer
@@ -113,13 +109,7 @@ def _ranked(x: Tensor, axis: int, count: Tensor, largest: bool, controls: Contro
     """The best `count` along the axis: their scores in margins, larger for better, and their indices."""
     attributes = {"axis": axis, "largest": int(largest)}
     values, indices = x.writer.node("TopK", [x, count], [x.dtype, INT64], attributes)
-    if x.dtype.is_floating_point():
-        scores = _in_margins(values, _mean_size(values), controls)
-    else:  # only equal integers tie, so number the distinct values
-        length, axes = _length(values, axis), x.writer.constant([axis])
-        before = values.op("Slice", length.like([0]), length.like([1]), axes).concat(values, axis=axis)
-        changes = ~values.equals(before.op("Slice", length.like([0]), length, axes))
-        return changes.cast(FLOAT).op("CumSum", length.like(axis)) * -4, indices
+    scores = _in_margins(values, _mean_size(values), controls)
     return (scores if largest else scores * -1), indices
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from enginesmith_shared.graph.walk import all_nodes, node_ref
+from enginesmith_shared.graph.walk import KEEP_KEY, all_nodes, node_ref
 from enginesmith_shared.graph.writer import Tensor, Writer
 
 
@@ -60,3 +60,21 @@ def _require_producers(model: ir.Model) -> None:
     for value in model.graph.outputs:
         if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
             raise ValueError(f"nothing in the graph makes the output {value.name}")
+
+
+def rewrite_node(node: ir.Node, write: Callable[..., Sequence[Tensor]], *, in_fp32: bool = False) -> list[ir.Value]:
+    """Replace a node with `write(node, *operands)`, and give the values that stand for its outputs.
+
+    An operand that is left out is None. There may be more results than the node has outputs.
+    """
+    assert node.graph is not None
+    writer = Writer(node.name or str(node.outputs[0].name), node.metadata_props | ({KEEP_KEY: "1"} if in_fp32 else {}))
+    results = write(node, *(None if value is None else Tensor(writer, value) for value in node.inputs))
+    named: dict[ir.Value, Tensor] = {}
+    for value, result in zip(node.outputs, results, strict=False):
+        is_new = result.value.graph is None and all(result.value is not each.value for each in named.values())
+        if value.name:
+            named[value] = result if is_new else result.op("Identity")
+    replace_outputs(node, writer, named)
+    node.graph.remove(node, safe=True)
+    return [result.value for result in named.values()]

@@ -10,6 +10,7 @@ from enginesmith_shared.formats.analysis import NodeRef
 from enginesmith_shared.formats.npz import Array
 
 MODULE_KEY = "enginesmith.module"
+KEEP_KEY = "enginesmith.keep_fp32"
 _STANDARD = ("", "ai.onnx")
 SHAPE_READERS = ("Shape", "Size")
 RANDOM = frozenset(
@@ -119,3 +120,7 @@ def values_of(graph: ir.Graph) -> Iterator[ir.Value]:
     yield from graph.initializers.values()
     for node in graph:
         yield from (value for value in node.outputs if value.name)
+
+
+def is_read(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-INT32, INT64, BOOL = ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL
+OPSET = 18
+"""The oldest in which everything that a `Tensor` writes means what it says."""
+INT32, INT64, BOOL, FLOAT = ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL, ir.DataType.FLOAT
 END = 2**31 - 1
 """The stop of a slice that runs to the end."""
 _PREDICATES = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
@@ -58,6 +61,38 @@ class Writer:
         sizes = shape if isinstance(shape, Tensor) else self.constant(shape)
         return self.node("ConstantOfShape", [sizes], [dtype], {"value": ir.tensor(np.full(1, fill, dtype.numpy()))})[0]
 
+    def sizes(self, *parts: Size) -> Tensor:
+        """A shape, from numbers and int64 vectors."""
+        first, *rest = (part if isinstance(part, Tensor) else self.constant([part]) for part in parts)
+        return first.concat(*rest) if rest else first
+
+    def loop(
+        self,
+        state: Sequence[Tensor],
+        step: Callable[..., Sequence[Tensor]],
+        *,
+        times: Tensor | None = None,
+        while_: Callable[..., Tensor] | None = None,
+    ) -> list[Tensor]:
+        """Repeat `state = step(number, *state)`, a scalar number of `times` or while a function of the state holds.
+
+        TensorRT can take minutes to build the same steps written out. The state must keep its shapes.
+        """
+        starts = while_(*state) if while_ else None
+        outer = self.take()
+        self._count += 1
+        name = f"{self._prefix}/body_{self._count}"
+        number, goes_on = ir.val(f"{name}.number", INT64, ()), ir.val(f"{name}.goes_on", BOOL, ())
+        carried = [ir.val(f"{name}.{index}", each.dtype) for index, each in enumerate(state)]
+        results = step(*(Tensor(self, value) for value in (number, *carried)))
+        outputs = [
+            each.op("Identity") for each in (while_(*results) if while_ else self.constant(True, BOOL), *results)
+        ]
+        outputs[0].value.shape = ir.Shape(())
+        body = ir.Graph([number, goes_on, *carried], [each.value for each in outputs], nodes=self.take(), name=name)
+        self._nodes = outer
+        return self.node("Loop", [times, starts, *state], [each.dtype for each in state], {"body": body})
+
 
 class Tensor:
     """An ONNX value with NumPy's operators. Plain numbers and arrays become constants of its type."""
@@ -77,6 +112,16 @@ class Tensor:
         producer = self.value.producer()
         assert producer is not None, f"{self.value.name} is an input or a weight"
         return producer
+
+    @property
+    def rank(self) -> int:
+        """Known for a node's operands, and not for what is written from them."""
+        assert self.value.shape is not None, f"{self.value.name} has no shape"
+        return len(self.value.shape)
+
+    def fixed_size(self, axis: int) -> int | None:
+        size = None if self.value.shape is None else self.value.shape[axis]
+        return size if isinstance(size, int) else None
 
     def op(self, op_type: str, *others: Tensor | None, dtype: ir.DataType | None = None, **attributes: Any) -> Tensor:
         """Apply an operator that has one output, with this tensor as its first input."""
@@ -99,6 +144,9 @@ class Tensor:
         """Runtimes round a negative quotient differently, so do not rely on one."""
         return self.op("Div", self.like(other))
 
+    def __truediv__(self, other: Operand) -> Tensor:
+        return self.op("Div", self.like(other))
+
     def __lt__(self, other: Operand) -> Tensor:
         return self.op("Less", self.like(other))
 
@@ -107,6 +155,9 @@ class Tensor:
 
     def __and__(self, other: Tensor) -> Tensor:
         return self.op("And", other)
+
+    def __or__(self, other: Tensor) -> Tensor:
+        return self.op("Or", other)
 
     def __invert__(self) -> Tensor:
         return self.op("Not")
@@ -118,6 +169,22 @@ class Tensor:
         quotient = self // divisor
         return quotient, self - quotient * divisor
 
+    def floor_divmod(self, divisor: Operand) -> tuple[Tensor, Tensor]:
+        """As in Python, for integers of any sign and a positive divisor."""
+        quotient = self // (divisor := self.like(divisor))
+        remainder = self - quotient * divisor
+        is_over = remainder < 0
+        return (quotient - 1).where(is_over, quotient), (remainder + divisor).where(is_over, remainder)
+
+    def minimum(self, other: Operand) -> Tensor:
+        return self.op("Min", self.like(other))
+
+    def maximum(self, other: Operand) -> Tensor:
+        return self.op("Max", self.like(other))
+
+    def clamp(self, least: Operand, most: Operand) -> Tensor:
+        return self.maximum(least).minimum(most)
+
     def where(self, condition: Tensor, otherwise: Operand) -> Tensor:
         """This tensor where `condition` holds."""
         return condition.op("Where", self, self.like(otherwise), dtype=self.dtype)
@@ -128,6 +195,40 @@ class Tensor:
     def length(self, axis: int = 0) -> Tensor:
         """The size of one axis, as int64[1]."""
         return self.op("Shape", dtype=INT64, start=axis, end=axis + 1)
+
+    def shape(self, start: int = 0, end: int = END) -> Tensor:
+        return self.op("Shape", dtype=INT64, start=start, **({} if end == END else {"end": end}))
+
+    def volume(self, axes: Iterable[int]) -> Tensor:
+        """The product of these axes' sizes, as int64[1]."""
+        return functools.reduce(Tensor.__mul__, map(self.length, axes), self.writer.constant([1]))
+
+    def view(self, *parts: Size) -> Tensor:
+        """Reshape to sizes that are all given, and of which any may be zero."""
+        return self.op("Reshape", self.writer.sizes(*parts), allowzero=1)
+
+    def expand(self, *parts: Size) -> Tensor:
+        return self.op("Expand", self.writer.sizes(*parts))
+
+    def transpose(self, *order: int) -> Tensor:
+        return self if order == tuple(sorted(order)) else self.op("Transpose", perm=list(order))
+
+    def move_axis(self, source: int, destination: int, rank: int) -> Tensor:
+        order = [axis for axis in range(rank) if axis != source]
+        return self.transpose(*order[:destination], source, *order[destination:])
+
+    def squeeze(self, *axes: int) -> Tensor:
+        return self.op("Squeeze", self.writer.constant(axes))
+
+    def spread(self, before: int, after: int) -> Tensor:
+        """With so many axes of size 1 added before and after its own, for broadcasting."""
+        return self.unsqueeze(*range(before)).unsqueeze(*range(-after, 0))
+
+    def take(self, indices: Operand, axis: int) -> Tensor:
+        return self.op("Gather", indices if isinstance(indices, Tensor) else self.writer.constant(indices), axis=axis)
+
+    def narrow(self, axis: int, start: Size, stop: Size) -> Tensor:
+        return self.op("Slice", *map(self.writer.sizes, (start, stop, axis)))
 
     def arange(self, start: int = 0) -> Tensor:
         """As many consecutive int32 values as this int64[1] says."""
@@ -178,3 +279,4 @@ def operands_of(node: ir.Node) -> list[Tensor]:
 
 
 Operand: TypeAlias = "Tensor | ArrayLike"
+Size: TypeAlias = "Tensor | int"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.formats.signature import Check, Signature
 from enginesmith_shared.precisions import Precision
 from enginesmith_shared.targets import Target
 
@@ -21,6 +21,9 @@ class Context:
     """None for a model whose free axes have no ranges."""
     notices: list[str] = field(default_factory=list)
     """A rewrite adds a sentence here when the user should know what it did."""
+    rows_from: dict[str, str] = field(default_factory=dict)
+    """For each output that a rewrite padded, the hidden output that has its true length."""
+    checks: list[Check] = field(default_factory=list)
 
 
 def for_any_target(context: Context) -> bool:
@@ -29,6 +32,10 @@ def for_any_target(context: Context) -> bool:
 
 def for_tensorrt(context: Context) -> bool:
     return context.target is not None and context.target.info.is_tensorrt
+
+
+def for_rtx(context: Context) -> bool:
+    return context.target is not None and context.target.backend == "rtx"
 
 
 @dataclass(frozen=True)
@@ -40,3 +47,7 @@ class Rewrite:
     applies: Callable[[Context], bool] = for_any_target
     same_arithmetic: bool = False
     """Whether the graph still does the very operations that prepare checked."""
+    op_types: tuple[str, ...] = ()
+    """For the manual: the operators that it replaces."""
+    memory: str = ""
+    """What it costs in memory, in words, where that is more than the operator's own result."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
 from onnx_ir.passes import common
 
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.formats.signature import Check, Signature
 from enginesmith_shared.precisions import Precision
 from enginesmith_shared.rewrites.base import Context, Rewrite
 from enginesmith_shared.rewrites.order import REWRITES
@@ -23,6 +24,16 @@ class Lowered:
     rewrites: tuple[str, ...]
     """The names of those that changed the graph, in order."""
     notices: tuple[str, ...]
+    rows_from: Mapping[str, str]
+    checks: tuple[Check, ...]
+
+    def applied_to(self, signature: Signature) -> Signature:
+        """The signature of the lowered graph, which may have more hidden outputs than the model."""
+        outputs = tuple(
+            spec.model_copy(update={"rows_from": self.rows_from.get(spec.name, spec.rows_from)})
+            for spec in signature.outputs
+        )
+        return signature.model_copy(update={"outputs": outputs, "checks": (*signature.checks, *self.checks)})
 
     @property
     def same_arithmetic(self) -> bool:
@@ -45,7 +56,12 @@ def lower(
             applied.append(name)
             if target:
                 _tidy(model)
-    return Lowered(tuple(applied), tuple(context.notices))
+    return Lowered(tuple(applied), tuple(context.notices), context.rows_from, tuple(context.checks))
+
+
+def memory_cost(name: str) -> str:
+    """What a rewrite costs, in words. Nothing is known of one from a later release."""
+    return _REWRITES[name].memory if name in _REWRITES else ""
 
 
 def _tidy(model: ir.Model) -> None:

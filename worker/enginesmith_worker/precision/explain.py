@@ -82,7 +82,7 @@ def explain(onnx: Path, npz: Path, options: BuildOptions, on_stage: Callable[[st
     with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:
         on_stage(f"comparing {precision} for {options.target} with fp32")
         plan = plan_precision(model, signature, in_order, precision, options.keep_fp32, Path(folder))
-        variants = Variants(exact, model, signature, plan, samples, Path(folder))
+        variants = Variants(exact, model, signature, lowered.applied_to(signature), plan, samples, Path(folder))
         failure = variants.first_failure((), samples, tolerance)
         result = Explanation(
             target=options.target,

@@ -11,7 +11,6 @@ import onnx_ir as ir
 from enginesmith_shared.errors import InputError, did_you_mean
 from enginesmith_shared.graph.walk import MODULE_KEY
 
-KEEP_KEY = "enginesmith.keep_fp32"
 """A node with this in its metadata stays in fp32 whatever the flags."""
 _NAMES_WORTH_LISTING = 6
 

@@ -14,12 +14,12 @@ from enginesmith_shared.formats.manifest import KeptNode
 from enginesmith_shared.formats.samples import Sample, value_samples
 from enginesmith_shared.formats.signature import Signature, describe_sizes
 from enginesmith_shared.graph.inference import infer
-from enginesmith_shared.graph.walk import inputs_of, op_of, subgraphs
+from enginesmith_shared.graph.walk import KEEP_KEY, inputs_of, op_of, subgraphs
 from enginesmith_shared.precisions import PRECISIONS, Precision
 from enginesmith_worker.precision import floats, int8
 from enginesmith_worker.precision.floats import FLOAT_TYPES
 from enginesmith_worker.precision.hazards import find_hazards
-from enginesmith_worker.precision.patterns import KEEP_KEY, match_patterns
+from enginesmith_worker.precision.patterns import match_patterns
 from enginesmith_worker.precision.spans import Spans, measure_spans
 
 
@@ -106,7 +106,7 @@ def _bypass_weight_aliases(graph: ir.Graph) -> None:
 
 def _structural_reason(node: ir.Node, precision: Precision) -> str | None:
     if KEEP_KEY in node.metadata_props:
-        return "the model marks it to stay in fp32"
+        return "the model, or the rewrite that made it, marks it to stay in fp32"
     if any(op_of(value.producer()) == "DequantizeLinear" for value in inputs_of(node)):
         return "the model quantises it already"
     if op_of(node) in PRECISIONS[precision].unbuildable:

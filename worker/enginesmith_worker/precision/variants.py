@@ -48,16 +48,17 @@ class Variants:
         self,
         exact: ir.Model,
         model: ir.Model,
+        exact_signature: Signature,
         signature: Signature,
         plan: Plan,
         samples: Sequence[Sample],
         scratch: Path,
     ):
         self._model, self._signature, self._plan, self._scratch = model, signature, plan, scratch
-        self._exact = exact
+        self._exact, self._exact_signature = exact, exact_signature
         with self._session(None) as session:
             self._expected: dict[str, Arrays] = {sample.label: session.run(sample.inputs) for sample in samples}
-        finder = TieFinder(exact, signature)
+        finder = TieFinder(exact, exact_signature)
         self._ties = {
             sample.label: finder.for_inputs(sample.inputs, self._expected[sample.label]) for sample in samples
         }
@@ -97,7 +98,7 @@ class Variants:
         model, path = self._variant(kept), self._scratch / "trial.onnx"
         common.RemoveUnusedNodesPass()(model)
         save_onnx(model, path)
-        return Session(self._signature, "cpu", path)
+        return Session(self._exact_signature if kept is None else self._signature, "cpu", path)
 
 
 def _subsample(tensor: Tensor) -> list[Tensor]:

@@ -119,6 +119,8 @@ class Checker:
             remedy = "the model needs float64, which no target has; rescale it so that float32 will do"
         elif departure and not departure.is_certain:
             remedy = "that step magnifies rounding on these values; give it an epsilon, or a frame that it suits"
+        elif departure and departure.operator == "aten.topk":
+            remedy = "topk gives equal integers in no set order; take the first k of sort(stable=True)"
         elif departure or difference.stack:
             remedy = "write that step with other operators"
         else:

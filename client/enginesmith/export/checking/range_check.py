@@ -20,6 +20,7 @@ import numpy as np
 from enginesmith.export.checking.branches import find_violations
 from enginesmith.export.checking.checker import Checker, GraphMismatch
 from enginesmith.export.checking.comparison import Comparison
+from enginesmith.export.checking.empty_sides import check_empty_sides
 from enginesmith.export.checking.probe_plan import ProbePlan
 from enginesmith.export.checking.probe_sizes import corner_probes, stored_probes
 from enginesmith.export.checking.probe_values import value_probes
@@ -96,6 +97,8 @@ class RangeCheck:
                 # Capacities were not calibrated on a held-out frame. If it overflows, verify says so.
                 with suppress(CapacityExceededError) if frame.held_out else nullcontext():
                     checker.check_frame(frame.label, exported.signature.sizes_of(frame.shapes), run)
+            if tests := trace.empty_tests():
+                check_empty_sides(tests, self._reference, comparison, plan.names.signature)
             plan.until_runnable(trace, lambda: self._check_sizes(checker, trace))
             samples = [*self._with_stored_probes(), *self._check_values(checker)]
             checked = [CheckedSample(sample, run, comparison.ties(run)) for sample, run in samples]

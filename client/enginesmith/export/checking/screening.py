@@ -31,7 +31,19 @@ _SHAPE_OPERANDS = {
     "Tile": (1,),
     "TopK": (1,),
 }
-_FORGET_VALUES = {"Shape", "Size", "NonZero", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_FORGET_VALUES = {
+    "Shape",
+    "Size",
+    "NonZero",
+    "Compress",
+    "Unique",
+    "NonMaxSuppression",
+    "Equal",
+    "Greater",
+    "GreaterOrEqual",
+    "Less",
+    "LessOrEqual",
+}
 _SCALAR_LIKE = 8
 
 

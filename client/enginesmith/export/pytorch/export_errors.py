@@ -14,10 +14,14 @@ _DATA_DEPENDENT = ("GuardOnDataDependentSymNode", "DataDependentOutputException"
 _MISSING_OPERATOR = re.compile(r"No ONNX function found for <OpOverload\(op='([\w.]+)'")
 
 
+def is_data_dependent(error: Exception) -> bool:
+    return type(error).__name__ in _DATA_DEPENDENT
+
+
 def trace_error(error: Exception, names: AxisNames) -> ExportError:
     stack = source_lines.error_stack(error)
     where = source_lines.where(stack)
-    if type(error).__name__ in _DATA_DEPENDENT:
+    if is_data_dependent(error):
         hint = "use torch.where or torch.cond, keep values in tensors, or move that step out of the model"
         small = [spec.name for spec in names.signature.inputs if is_scalar_like(spec)]
         if suspects := " or ".join(f"input {names.positions.index(name)} ({name})" for name in small):

@@ -24,6 +24,8 @@ class GuardRecorder:
         """PyTorch's symbols, and ours for each."""
         self.freezers: list[Namespace] = []
         """The globals of the code that turned a size into a Python number."""
+        self.empty_tests: dict[source_lines.Step, None] = {}
+        """Where the model asks whether any rows were selected. The trace takes it that some were."""
         self._environment: private.ShapeEnvironment | None = None
         self._recorded: list[Guard] = []
 
@@ -60,6 +62,17 @@ class GuardRecorder:
         """Whether the trace made a free axis a constant."""
         theirs = [key for key, ours in self.symbols.items() if ours.name == symbol]
         return bool(theirs and self._environment and self._environment.is_constant(theirs[0]))
+
+    def assume_some_rows(self, condition: Any) -> bool | None:
+        """The truth of a condition of the model's that is the same for all counts above zero. None for any other."""
+        frames = list(source_lines.frames_from(inspect.currentframe()))[1:]
+        asker = next(frame for frame in frames if not frame.f_code.co_filename.endswith(private.GUARD_MACHINERY))
+        positive = {each: sympy.Dummy(integer=True, positive=True) for each in condition.free_symbols}
+        truth = condition.xreplace(positive)
+        if truth not in (sympy.true, sympy.false) or not source_lines.line_of(asker).is_model_code:
+            return None
+        self.empty_tests[source_lines.line_of(asker), asker.f_lasti] = None
+        return bool(truth)
 
     def _record(self, condition: Any) -> None:
         frames = list(source_lines.frames_from(inspect.currentframe()))[1:]

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from enginesmith.export.pytorch.indexing import INDEXING
 from enginesmith.export.pytorch.private import detecting_causal_masks_with, guard_or_false
 from enginesmith.export.pytorch.recurrent import KINDS, recurrent
 from enginesmith.export.pytorch.resampling import RESAMPLING
@@ -50,25 +51,6 @@ def _attention_of_batches(
         merged(query), merged(key), merged(value), mask, *others, **named
     )
     return attended.reshape(*batches, *attended.shape[1:])
-
-
-def _scatter_reduce(
-    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
-) -> Any:
-    """A scatter that takes the mean.
-
-    The exporter writes a mean as a plain scatter, in which one value wins.
-    """
-    if reduce != "mean" or not input.is_floating_point():
-        return NotImplemented
-    total = (input if include_self else torch.zeros_like(input)).scatter_add(dim, index, src)
-    count = torch.full_like(input, int(include_self)).scatter_add(dim, index, torch.ones_like(src))
-    return torch.where(count > 0, total / count.clamp(min=1), input)
-
-
-def _scatter_reduce_in_place(input: Tensor, *others: Any, **named: Any) -> Any:
-    result = _scatter_reduce(input, *others, **named)
-    return result if result is NotImplemented else input.copy_(result)
 
 
 def _chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
@@ -107,21 +89,14 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> A
     return input.expand(shape).gather(dim, indices)
 
 
-def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
-    input, mask = torch.broadcast_tensors(input, mask)
-    return input.flatten()[mask.flatten()]
-
-
 _STAND_INS: dict[Any, Callable[..., Any]] = {
     **{getattr(torch, name): partial(recurrent, name) for name in KINDS},
+    **INDEXING,
     **RESAMPLING,
     **SIZE_ARGUMENTS,
     **dict.fromkeys([torch.chunk, Tensor.chunk], _chunk),
-    **dict.fromkeys([torch.masked_select, Tensor.masked_select], _masked_select),
     **dict.fromkeys([torch.squeeze, Tensor.squeeze], _squeeze),
-    **dict.fromkeys([torch.scatter_reduce, Tensor.scatter_reduce], _scatter_reduce),
     **dict.fromkeys([torch.take_along_dim, Tensor.take_along_dim], _take_along_dim),
-    Tensor.scatter_reduce_: _scatter_reduce_in_place,
     functional.scaled_dot_product_attention: _attention,
     torch.cdist: _cdist,
 }

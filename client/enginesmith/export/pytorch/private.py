@@ -13,7 +13,7 @@ from unittest import mock
 
 import sympy
 import torch
-from onnxscript import rewriter
+from onnxscript import evaluator, rewriter
 from onnxscript.function_libs.torch_lib.ops.nn import aten_scaled_dot_product_attention as translate_attention
 from onnxscript.rewriter.rules.common import _no_op
 from torch.fx.experimental import _config as shape_config
@@ -117,3 +117,24 @@ def origin_of(node: torch.fx.Node) -> str | None:
 
 def edits_in_place(operator: Any) -> bool:
     return hasattr(operator, "_schema") and bool(operator._schema.is_mutable)
+
+
+def add_to_translation(nodes: Sequence[Any]) -> None:
+    """Add ONNX nodes to the operator that the exporter is translating."""
+    recorder: Any = evaluator.default()
+    recorder.nodes.extend(nodes)
+
+
+def deciding_with(decide: Callable[[Any], bool | None]) -> AbstractContextManager[object]:
+    """Let `decide(condition)` settle a condition that PyTorch cannot, since it is on counts of selected rows."""
+    original: Any = torch.SymBool.__bool__
+
+    def truth(self: torch.SymBool) -> bool:
+        counts = list(free_unbacked_symbols(self))
+        if counts and all(self.node.shape_env.var_to_range[each].lower >= 0 for each in counts):
+            is_known = statically_known_true(self) or statically_known_true(torch.sym_not(self))
+            if not is_known and (decided := decide(self.node.expr)) is not None:
+                return decided
+        return bool(original(self))
+
+    return mock.patch.object(torch.SymBool, "__bool__", truth)

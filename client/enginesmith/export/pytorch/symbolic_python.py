@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,6 +20,14 @@ Namespace = dict[str, Any]
 
 def _len(value: Any) -> Any:
     return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
+
+
+def _choosing(builtin: Callable[..., Any], symbolic: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        are_sizes = any(map(is_free, args)) and all(isinstance(each, int | torch.SymInt) for each in args)
+        return functools.reduce(symbolic, args) if are_sizes and not kwargs else builtin(*args, **kwargs)
+
+    return choose
 
 
 def _root(size: Any) -> Any:
@@ -69,7 +78,13 @@ _SHADOWS: dict[int, Any] = {
     **{id(module): _Maths(module) for module in (math, np)},
     **{id(getattr(math, name)): _symbolic(getattr(math, name)) for name in _FUNCTIONS},
 }
-_BUILTINS = {"len": _len, "int": _Conversion("int", (int,), {}), "float": _Conversion("float", (float,), {})}
+_BUILTINS = {
+    "len": _len,
+    "min": _choosing(min, torch.sym_min),
+    "max": _choosing(max, torch.sym_max),
+    "int": _Conversion("int", (int,), {}),
+    "float": _Conversion("float", (float,), {}),
+}
 
 
 @contextmanager

@@ -30,7 +30,7 @@ from enginesmith.export.pytorch.optimizer import exact_rewrites
 from enginesmith.export.pytorch.size_arithmetic import floor_negative_quotients, rounding_guards
 from enginesmith.export.pytorch.symbolic_python import Namespace, symbolic_python
 from enginesmith.export.pytorch.tensors import Arguments, flatten_outputs
-from enginesmith.export.pytorch.translations import attention, floats, integers
+from enginesmith.export.pytorch.translations import attention, bits, floats, images, integers, ordering
 from enginesmith.export.ranges.axes import AxisNames, Sizes, all_ranges
 from enginesmith.export.sources.base import Departure, Trace
 from enginesmith.export.sources.extension import Extension
@@ -44,7 +44,11 @@ from enginesmith_shared.rewrites.lowering import lower
 OPSET = 20
 """The newest that every TensorRT 10 parses."""
 _COMPARED_BYTES = 512 << 20
-_TRANSLATIONS = size_arithmetic.TRANSLATIONS | integers.TRANSLATIONS | floats.TRANSLATIONS | attention.TRANSLATIONS
+_TRANSLATIONS = {
+    target: translation
+    for module in (size_arithmetic, integers, floats, attention, bits, images, ordering)
+    for target, translation in module.TRANSLATIONS.items()
+}
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ class FlatModel(torch.nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         self.recorder.begin(tensors)
-        with exportable_layers():
+        with exportable_layers(), private.deciding_with(self.recorder.assume_some_rows):
             result = self.model(*self.source.arguments.build([each.clone() for each in tensors]))  # it may edit them
         outputs, _ = flatten_outputs(result, self.source.extension.unwrap)
         self.outputs.record(outputs)
@@ -99,6 +103,9 @@ class TorchTrace(Trace):
 
     def guards(self) -> list[Guard]:
         return self._recorder.guards(self._roundings)
+
+    def empty_tests(self) -> Sequence[source_lines.Step]:
+        return list(self._recorder.empty_tests)
 
     def freezing(self, symbol: str) -> Guard | None:
         if not self._recorder.is_frozen(symbol):
@@ -199,7 +206,8 @@ def export_program(model: FlatModel, inputs: Arrays) -> Any:
 
 def _needing_numbers(error: Exception | None) -> list[Namespace]:
     """The globals of the model's code that gave a symbolic size to a function that takes only numbers."""
-    frames = traceback.walk_tb(error.__traceback__) if isinstance(error, TypeError) else ()
+    needs_number = error and (isinstance(error, TypeError) or export_errors.is_data_dependent(error))
+    frames = traceback.walk_tb(error.__traceback__) if error and needs_number else ()
     return [frame.f_globals for frame, _ in frames if source_lines.line_of(frame).is_model_code][-1:]
 
 

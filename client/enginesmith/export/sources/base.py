@@ -12,7 +12,7 @@ from enginesmith.export.checking.guards import Guard
 from enginesmith.export.exported_graph import ExportedGraph
 from enginesmith.export.ranges.axes import AxisNames, Sizes
 from enginesmith.export.ranges.grammar import DynamicDim
-from enginesmith.export.source_lines import Line, where
+from enginesmith.export.source_lines import Line, Step, where
 from enginesmith.export.sources.extension import Extension
 from enginesmith_shared.formats.npz import Arrays
 from enginesmith_shared.formats.samples import Sample
@@ -57,6 +57,10 @@ class Trace(ABC):
     def guards(self) -> list[Guard]:
         """In the order in which the model met them. `to_onnx` can add more."""
         return []
+
+    def empty_tests(self) -> Sequence[Step]:
+        """Where the model asks whether it selected any rows. The graph has only the side on which it did."""
+        return ()
 
     def freezing(self, symbol: str) -> Guard | None:
         """The guard that made this axis a constant, if one did."""
@@ -104,6 +108,10 @@ class Source(ABC):
     @abstractmethod
     def trace(self, inputs: Arrays, names: AxisNames) -> Trace:
         """Raises `ExportError`."""
+
+    def steps(self, inputs: Arrays) -> Sequence[Step]:
+        """The instructions of the model's code that a run goes through; raises `CannotRun`."""
+        return ()
 
     def fork(self, one: Arrays, other: Arrays) -> Sequence[Line]:
         """The last line that runs on two sets of inputs have in common, if they take different paths."""

@@ -92,9 +92,12 @@ class TorchSource(Source):
     def trace(self, inputs: Arrays, names: AxisNames) -> Trace:
         return trace_model(Traceable(self._module, self._arguments, self._hooks), inputs, names)
 
+    def steps(self, inputs: Arrays) -> Sequence[source_lines.Step]:
+        return source_lines.steps_run(partial(self.run, inputs))
+
     def fork(self, one: Arrays, other: Arrays) -> Sequence[source_lines.Line]:
         with suppress(CannotRun):
-            paths = [source_lines.steps_run(partial(self.run, inputs)) for inputs in (one, other)]
+            paths = [self.steps(inputs) for inputs in (one, other)]
             for number, (step, other_step) in enumerate(zip(*paths, strict=False)):
                 if step != other_step:
                     return [line for line, _ in paths[0][number - 1 : number]]

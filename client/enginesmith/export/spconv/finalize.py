@@ -7,17 +7,19 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from enginesmith.export import cleanup, source_lines
 from enginesmith.export.spconv.capacity import Chain
 from enginesmith.export.spconv.operators import OPERATORS
-from enginesmith.export.spconv.padding import protect
 from enginesmith.export.spconv.row_symbols import unify_row_symbols
-from enginesmith.export.spconv.rows import PaddedGraph, Rows, input_of, shape_of
-from enginesmith.export.spconv.rules_for_values import zero_when_empty
 from enginesmith.export.spconv.sizing import Origin, Sizing
 from enginesmith_shared.errors import ExportError
 from enginesmith_shared.formats.graph_signature import graph_inputs
 from enginesmith_shared.formats.signature import Check, OutputSpec, Signature
+from enginesmith_shared.graph.walk import operands
 from enginesmith_shared.graph.writer import INT64, Tensor
+from enginesmith_shared.padding.rows import PaddedGraph, PaddingShows, Rows, input_of, shape_of
+from enginesmith_shared.padding.rules import protect, rows_in
+from enginesmith_shared.padding.rules_for_values import zero_when_empty
 from enginesmith_shared.sparse.functions import add_functions
 from enginesmith_shared.sparse.nodes import kind_of, node_settings
 
@@ -53,7 +55,7 @@ def finalize(model: ir.Model, signature: Signature, sizing: Sizing) -> Signature
         elif kind == "Count":
             finalizer.resample(node)
         elif kind is None:
-            protect(padded, node)
+            _protect(padded, node)
             zero_when_empty(padded, node, may_be_zero)
             padded.flush(node)
         padded.remember_sizes(node.outputs)
@@ -70,11 +72,11 @@ def finalize(model: ir.Model, signature: Signature, sizing: Sizing) -> Signature
 
 class _Finalizer:
     def __init__(self, graph: ir.Graph, sizing: Sizing) -> None:
-        self.padded = PaddedGraph(graph)
+        self.padded = PaddedGraph(graph, "sparse")
         self._graph = graph
         self._sizing = sizing
         self._lineages: dict[ir.Value, _Lineage] = {}
-        self._row_counts: dict[Rows, str] = {}
+        self._capacities: dict[Rows, Tensor] = {}
 
     def admit(self, node: ir.Node) -> None:
         """Complete a `Voxels` node, and check the coordinates that it takes."""
@@ -93,7 +95,7 @@ class _Finalizer:
         padded.check(repeats, None, _repeat_check(layer))
         self._graph.insert_after(node, padded.writer.take())
         if rows := padded.padded_axes(coords).get(0):
-            size, fixed = rows.capacity, self._lineages[rows.coords.value].origin.fixed
+            size, fixed = self._capacities[rows], self._lineages[rows.holder.value].origin.fixed
         else:
             size, fixed = count, isinstance(shape_of(coords)[0], int)
         self._lineages[node.outputs[0]] = _Lineage(Origin(layer, grid.shape, fixed), size)
@@ -114,8 +116,16 @@ class _Finalizer:
         node.replace_input_with(1, capacity.value)
         (count,) = self._add_counts(node, 1)
         padded.check(count, capacity, _capacity_check(layer, self._sizing.remedy(lineage.origin)))
-        rows = Rows(layer, padded.tensor(node.outputs[0]), count.op("Min", capacity), capacity)
-        padded.add_rows(node, rows)
+        rows = Rows(layer, f"layer {layer}", padded.tensor(node.outputs[0]), count.op("Min", capacity))
+        # The trace gave these rows a new symbol, unless the user's code equates them with others.
+        symbol = str(shape_of(node.outputs[0])[0])
+        if padded.has_size(symbol) or not symbol.isidentifier():
+            raise ExportError(
+                f"the rows after layer {layer} are combined one to one with rows that list other voxels",
+                "combine tensors that have the same voxels: from one strided layer, or from layers of one geometry",
+            )
+        padded.add_rows(symbol, rows)
+        self._capacities[rows] = capacity
         padded.remember_sizes(node.outputs)
         number = rows.count.op("Squeeze").value
         number.name, number.shape = placeholder.outputs[0].name, ir.Shape([])
@@ -132,14 +142,12 @@ class _Finalizer:
             return spec
         if axis := max(axes):
             raise ExportError(
-                f"output {spec.name} has the rows of layer {axes[axis].layer} on axis {axis}",
+                f"output {spec.name} has the rows of {axes[axis].source} on axis {axis}",
                 "return a tensor that has one row for each voxel along axis 0 only",
             )
         padded.order_matters = True
-        if axes[0] not in self._row_counts:
-            self._row_counts[axes[0]] = padded.hide(axes[0].count, f"{axes[0].layer}/rows", 1)
         shape = spec.shape and (None, *spec.shape[1:])
-        return spec.model_copy(update={"rows_from": self._row_counts[axes[0]], "shape": shape})
+        return spec.model_copy(update={"rows_from": padded.hide_count(axes[0]), "shape": shape})
 
     def _add_counts(self, node: ir.Node, number: int) -> list[Tensor]:
         node.resize_outputs(len(node.outputs) + number)
@@ -147,6 +155,24 @@ class _Finalizer:
         for index, value in enumerate(counts):
             value.name, value.dtype, value.shape = f"{node.name}/count_{index}", INT64, ir.Shape([1])
         return [self.padded.tensor(value) for value in counts]
+
+
+def _protect(padded: PaddedGraph, node: ir.Node) -> None:
+    met = rows_in(padded, [*operands(node), *node.outputs])
+    try:
+        protect(padded, node)
+    except PaddingShows:
+        layers = " and ".join(sorted(rows.source for rows in met)) or "a strided layer"
+        raise ExportError(
+            f"{_describe(node)} works across the rows after {layers}, and would see their padding"
+            + source_lines.where(cleanup.node_stack(node)),
+            "apply it after dense(), or return the sparse tensor and apply it to the engine's output",
+        ) from None
+
+
+def _describe(node: ir.Node) -> str:
+    target = node.metadata_props.get("pkg.torch.onnx.fx_node", "").partition("target=torch.ops.aten.")[2]
+    return f"{target.partition('.')[0]} ({node.op_type})" if target else node.op_type
 
 
 def _axes_that_may_be_empty(model: ir.Model, signature: Signature) -> set[str]:

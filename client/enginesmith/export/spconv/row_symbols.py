@@ -11,8 +11,8 @@ from contextlib import suppress
 import onnx_ir as ir
 from onnx_shape_inference import ShapeInferenceContext
 
-from enginesmith.export.spconv.rows import shape_of
 from enginesmith_shared.analysis.dispatch import shape_fn
+from enginesmith_shared.padding.rows import shape_of
 from enginesmith_shared.sparse.nodes import kind_of
 from enginesmith_shared.sparse.operators.table import OPERATORS
 

@@ -2,6 +2,7 @@
 
 The sources are onnx-tensorrt's operator tables for 10.0 and 10.15, and the parser and builder of TensorRT for RTX 1.7,
 which the tests hold these tables against. A limit is certain only where every source that covers the target agrees.
+The tables judge a lowered graph, so an operator that has a rewrite gets here only in a form that the rewrite leaves.
 """
 
 from __future__ import annotations
@@ -12,27 +13,31 @@ from dataclasses import dataclass
 import onnx
 import onnx_ir as ir
 
-from enginesmith_shared.graph.walk import constant_of
+from enginesmith_shared.graph.walk import constant_of, inputs_of, is_read
 from enginesmith_shared.precisions import PRECISIONS, Precision
+from enginesmith_shared.rewrites.function_bodies import FIRST_RELEASES
+from enginesmith_shared.rewrites.long_top_k import MOST_TOP_K
+from enginesmith_shared.rewrites.resize import LACKING_MAPPINGS
 from enginesmith_shared.targets import Target
 
 _OUTSIDE = "do this step outside the model, or compile for cpu"
 _MASK = "keep the size fixed: multiply by the mask or use torch.where, and drop the rows outside the model"
+_TYPES_UNKNOWN = "export the model with the shapes of its tensors, or run onnx.shape_inference on it"
 _SEQUENCE = "keep tensors out of lists whose length is not fixed; stack them in one tensor"
 _QUANTIZED = "export the float model, and compile it with --precision int8"
-_BITS = "use logical operators on bool tensors, or *, // and % on integers"
+_BITS = "use signed integers of 32 or 64 bits"
 _LOSS = "export the model without its loss"
 _OPTIONAL = "export with the optional value either always given or left out"
 
 NEVER = {
-    "AffineGrid": "compute the grid with a matmul of fixed base coordinates",
+    "AffineGrid": _TYPES_UNKNOWN,
     "Bernoulli": "compare torch.rand_like with the probability, or call .eval() if this is dropout",
-    "CenterCropPad": "slice and pad instead",
-    "Col2Im": "replace fold with a transposed convolution, or a reshape where the patches do not overlap",
+    "CenterCropPad": _TYPES_UNKNOWN,
+    "Col2Im": "give fold a kernel of a fixed size",
     "Compress": _MASK,
     "Det": "write the determinant out for a small matrix, or compute it outside the model",
-    "MaxUnpool": "upsample with interpolate or a transposed convolution",
-    "Unique": "find the unique values outside the model and pass them in, or compile for cpu",
+    "MaxUnpool": _TYPES_UNKNOWN,
+    "Unique": "give the rows that it compares a fixed length, or compile for cpu",
     **dict.fromkeys(("BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"), _BITS),
     **dict.fromkeys(
         ("ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul"), _QUANTIZED
@@ -55,14 +60,14 @@ NOT_IN_RTX = {
     "DeformConv": _ON_A_GPU,
     "NonMaxSuppression": f"return the boxes and scores and suppress outside the model, or {_ON_A_GPU}",
     "NonZero": f"{_MASK}; or {_ON_A_GPU}",
-    "RoiAlign": _ON_A_GPU,
+    "RoiAlign": f"it has one only as a plugin that needs a device to be built; {_ON_A_GPU}",
 }
 NOT_YET = frozenset({
     "BitCast", "CumProd", "DFT", "DequantizePacked", "Expm1", "GeGLU", "GroupedMatMul", "Log1p", "LogCumSumExp", "Pack",
     "SwiGLU", "Unpack",
 })  # fmt: skip
 """In neither TensorRT 10.15 nor TensorRT for RTX. A later TensorRT may have them."""
-_SINCE_10_15 = frozenset({"RMSNormalization", "RotaryEmbedding", "TensorScatter"})
+_FIRST_RELEASES = {**FIRST_RELEASES, "TensorScatter": (10, 15)}
 _OWN_OPERATORS = frozenset({
     "Affine", "Crop", "DistCollective", "GroupQueryAttention", "ImageScaler", "MatMulNBits", "MultiHeadAttention",
     "ParametricSoftplus", "QMoE", "ScaledTanh", "SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization",
@@ -78,7 +83,6 @@ NO_UINT8 = frozenset({
 TYPES = frozenset(
     ir.DataType[name] for name in ("COMPLEX64", "COMPLEX128", "INT16", "STRING", "UINT16", "UINT32", "UINT64")
 )
-MOST_TOP_K = 3840
 OLDEST_OPSET, NEWEST_OPSET = 9, 24
 
 
@@ -100,10 +104,11 @@ def operator_limits(node: ir.Node, target: Target) -> Iterator[Limit]:
     elif op_type in NOT_YET:
         remedy = f"write it with other operators, or {_OUTSIDE}"
         yield Limit(f"TensorRT has no {op_type}", remedy, certain=rtx or _is_before(target, (10, 16)))
-    elif op_type in _SINCE_10_15 and _is_before(target, (10, 15)):
-        yield Limit(f"{op_type} needs TensorRT 10.15", "export at opset 20, which spells it out in older operators")
+    elif op_type in _FIRST_RELEASES and _is_before(target, _FIRST_RELEASES[op_type]):
+        release = ".".join(map(str, _FIRST_RELEASES[op_type]))
+        yield Limit(f"{op_type} needs TensorRT {release}", "export at opset 20, which spells it out in older operators")
     elif onnx.defs.has(op_type) or op_type in _OWN_OPERATORS:
-        yield from _argument_limits(node, rtx)
+        yield from _argument_limits(node, target)
     else:
         spelled = f"{node.domain} {op_type}".lower()
         may_exist = any(mark in spelled for mark in _PLUGIN_MARKS) or "plugin_version" in node.attributes
@@ -145,8 +150,8 @@ def _is_before(target: Target, release: tuple[int, int]) -> bool:
     return "." in (target.tensorrt or "") and tuple(map(int, str(target.tensorrt).split("."))) < release
 
 
-def _argument_limits(node: ir.Node, rtx: bool) -> Iterator[Limit]:
-    op_type = node.op_type
+def _argument_limits(node: ir.Node, target: Target) -> Iterator[Limit]:
+    op_type, rtx = node.op_type, target.backend == "rtx"
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     reduction = attributes.get("reduction") or "none"
     if rtx and reduction != "none" and op_type in ("ScatterElements", "ScatterND"):
@@ -156,22 +161,25 @@ def _argument_limits(node: ir.Node, rtx: bool) -> Iterator[Limit]:
         )
     if op_type in ("AveragePool", "LpPool", "MaxPool") and any(step != 1 for step in attributes.get("dilations") or ()):
         yield Limit("TensorRT does not pool with a dilation", "pool strided slices of the input, with dilation 1")
-    if op_type in ("LayerNormalization", "MaxPool") and any(_is_read(value) for value in node.outputs[1:]):
+    if op_type in ("LayerNormalization", "MaxPool") and any(is_read(value) for value in node.outputs[1:]):
         yield Limit(f"TensorRT gives only the first output of {op_type}", "compute the others with separate operators")
     if op_type == "BatchNormalization" and attributes.get("training_mode"):
         yield Limit("TensorRT has no batch normalisation in training mode", "call .eval() before exporting")
     if op_type == "Resize" and attributes.get("antialias"):
         yield Limit("TensorRT does not resize with antialiasing", "pass antialias=False, or resize outside the model")
+    if op_type == "Resize" and (mode := attributes.get("coordinate_transformation_mode")) in LACKING_MAPPINGS:
+        yield Limit(
+            f"TensorRT does not resize by {mode}", "give the node constant scales or sizes, which it stretches to"
+        )
+    if op_type == "GridSample" and len(inputs_of(node)[0].shape or ()) > 4 and target.may_predate((11, 0)):
+        remedy = "name TensorRT 11 in the target, as in sm_89-trt11, or sample each slice in two dimensions"
+        yield Limit("TensorRT 10 samples only from four-dimensional tensors", remedy, certain=bool(target.tensorrt))
     if op_type == "TopK" and (k := _top_k(node)) > MOST_TOP_K:
         yield Limit(
             f"TensorRT takes the top {MOST_TOP_K} at most, and k is {k}",
             "lower k, or sort outside the model; a full sort is a TopK over the whole axis",
             certain=rtx,
         )
-
-
-def _is_read(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
 
 
 def _top_k(node: ir.Node) -> int:

@@ -100,6 +100,7 @@ class TensorRTBuilder(Builder):
 
             plan = builder.build_serialized_network(network, config)
             messages.require(plan is not None, "build the engine")
+            messages.require_valid_profiles()
             (task.folder / ENGINE).write_bytes(plan)
             if cache_file and cache is not None:
                 _save_timing_cache(cache, cache_file)

@@ -16,6 +16,7 @@ _FIGURE = re.compile(r"(Total Weights|Total Activation|Max Scratch) Memory: (\d+
 _FIGURE_NAMES = {"Total Weights": "weights", "Total Activation": "activations", "Max Scratch": "scratch"}
 _NO_DRIVER = re.compile(r"(CUDA|Cuda Runtime).*(error:? 35|driver version is insufficient)", re.IGNORECASE)
 """TensorRT for RTX reports this as an error on a machine with no GPU, and then builds as usual."""
+_INVALID_PROFILE = re.compile(r"profile.*(not self-consistent|invalid|not valid)", re.IGNORECASE)
 _ERRORS_SHOWN = 3
 _HINTS = {
     "turing": "TensorRT for RTX has fewer kernels for sm_75; try --precision fp16, or the target sm_75",
@@ -31,6 +32,7 @@ class Messages:
     def __init__(self, trt: Any, product: str) -> None:
         self.product = product
         self._figures: dict[str, int] = {}
+        self._invalid_profiles: list[str] = []
         self._log = log.getChild("tensorrt")
         self._logger = TensorRTLogger(trt, self._log)
         self.native = self._logger.native
@@ -47,7 +49,17 @@ class Messages:
         if match := _FIGURE.search(message):
             name = _FIGURE_NAMES[match[1]]
             self._figures[name] = max(self._figures.get(name, 0), int(match[2]))  # one figure for each profile
+        if record.levelno >= logging.WARNING and _INVALID_PROFILE.search(message):
+            self._invalid_profiles.append(message)
         return not _NO_DRIVER.search(message)
+
+    def require_valid_profiles(self) -> None:
+        """TensorRT only warns of sizes in a profile at which the engine will fail, and builds it all the same."""
+        if self._invalid_profiles:
+            raise BuildError(
+                f"{self.product} says that the engine would fail within its range: {self._invalid_profiles[0]}",
+                "narrow the range to the sizes that this operator takes",
+            )
 
     def memory(self) -> MemoryFigures | None:
         """As logged. TensorRT counts the scratch within the activations."""

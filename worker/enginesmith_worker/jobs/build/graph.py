@@ -53,6 +53,7 @@ def make_graph(request: BuildRequest, target: Target, scratch: Path, on_stage: C
     model, signature, samples = source.model, resolved.signature, samples_for(precision, resolved.samples)
     memory_plan = try_plan_memory(model, signature, precision, target.backend)
     lowered = lower(model, target, precision, signature)
+    signature = lowered.applied_to(signature)
     notices = [*resolved.notices, *lowered.notices]
     if lowered.rewrites:
         log.info("rewrites: %s", ", ".join(lowered.rewrites))

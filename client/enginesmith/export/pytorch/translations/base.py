@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
 from onnxscript import opset20
+
+from enginesmith.export.pytorch.private import add_to_translation
+from enginesmith_shared.graph.walk import subgraphs
+from enginesmith_shared.graph.writer import Tensor, Writer
 
 aten: Any = torch.ops.aten
 op: Any = opset20
@@ -29,3 +34,29 @@ def is_integer(tensor: Any) -> bool:
 def signbit(x: Any) -> Any:
     """Whether a float is negative, which -0.0 is too."""
     return op.Or(op.Less(x, like(0, x)), op.Less(op.Reciprocal(x), like(0, x)))
+
+
+def written(translate: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a translation of a function that takes and gives the graph kit's tensors."""
+
+    def translation(*args: Any, **kwargs: Any) -> Any:
+        writer = Writer()
+
+        def wrapped(each: Any) -> Any:
+            if isinstance(each, list | tuple):
+                return list(map(wrapped, each))
+            return Tensor(writer, each) if isinstance(each, ir.Value) else each
+
+        results = translate(*map(wrapped, args), **{name: wrapped(each) for name, each in kwargs.items()})
+        values = [each.op("Identity").value for each in (results if isinstance(results, list) else [results])]
+        nodes = writer.take()
+        for inner in (
+            inner for node in nodes for inner in (node, *(each for body in subgraphs(node) for each in body))
+        ):
+            inner.name = None  # numbered by the graph, so that the same model gives the same file
+            for value in (*inner.outputs, *(each for body in subgraphs(inner) for each in body.inputs)):
+                value.name = None
+        add_to_translation(nodes)
+        return values if isinstance(results, list) else values[0]
+
+    return translation

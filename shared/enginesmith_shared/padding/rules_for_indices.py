@@ -6,16 +6,18 @@ import math
 
 import onnx_ir as ir
 
-from enginesmith.export.spconv.rows import PaddedGraph, PaddingShows, Rows, axis_of, input_of, integers_of, shape_of
 from enginesmith_shared.formats.signature import Check
 from enginesmith_shared.graph.writer import INT64, Tensor
+from enginesmith_shared.padding.rows import PaddedGraph, PaddingShows, Rows, axis_of, input_of, shape_of
 
 
 def _top_k(padded: PaddedGraph, node: ir.Node) -> list[Rows]:
     fill = -math.inf if node.attributes.get_int("largest", 1) else math.inf
     masked = padded.mask_input(node, 0, fill, [axis_of(node, -1)])
+    if padded.padded_axes(node.outputs[0]).get(axis_of(node, -1)):
+        raise PaddingShows
     for rows in masked:
-        _needs(padded, padded.writer.constant(integers_of(node, 1)), rows)
+        require_rows(padded, padded.tensor(node.inputs[1]), rows)
     return masked
 
 
@@ -39,7 +41,7 @@ def _gather(padded: PaddedGraph, node: ir.Node) -> list[Rows]:
     indices, count = padded.tensor(node.inputs[1]).cast(INT64), rows.count.op("Squeeze")
     needed = (indices + 1).op("Max", indices * -1)
     needed = needed if real is None else needed.where(real, 0)
-    _needs(padded, needed.reshape(-1).concat([0]).reduce("ReduceMax", 0, keep=True), rows)
+    require_rows(padded, needed.reshape(-1).concat([0]).reduce("ReduceMax", 0, keep=True), rows)
     indices = (indices + count).where(indices < 0, indices)
     node.replace_input_with(1, indices.where((indices > -1) & (indices < count), 0).value)
     return [rows]
@@ -86,19 +88,19 @@ def _refuse_unaligned(padded: PaddedGraph, node: ir.Node, axis: int) -> None:
         raise PaddingShows
 
 
-def _needs(padded: PaddedGraph, needed: Tensor, rows: Rows) -> None:
+def require_rows(padded: PaddedGraph, needed: Tensor, rows: Rows) -> None:
     """Add a check that the frame has the rows that a node reads.
 
     PyTorch raises on reading past the last row, and so must the engine, where padding follows it.
     """
     padded.order_matters = True
     check = Check(
-        output=f"{rows.layer}/rows_read",
+        output=f"{rows.name}/rows_read",
         kind="value",
-        message=f"the model reads {{count}} of the rows after layer {rows.layer}, and this frame has {{limit}}",
-        hint="pass a frame with more voxels",
+        message=f"the model reads {{count}} of the rows after {rows.source}, and this frame has {{limit}}",
+        hint="pass a frame that gives more rows there",
     )
-    padded.check(needed, rows.count, check)
+    padded.check(needed, padded.count(rows), check)
 
 
 RULES = {

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from enginesmith.export.spconv.rows import PaddedGraph, PaddingShows, Rows, input_of, integers_of, shape_of
 from enginesmith_shared.graph.walk import constant_of
 from enginesmith_shared.graph.writer import END, INT64, Tensor
+from enginesmith_shared.padding.rows import PaddedGraph, PaddingShows, Rows, input_of, integers_of, shape_of
 
 
 def _shape(padded: PaddedGraph, node: ir.Node) -> list[Rows]:

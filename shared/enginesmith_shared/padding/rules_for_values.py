@@ -8,8 +8,8 @@ from functools import partial
 
 import onnx_ir as ir
 
-from enginesmith.export.spconv.rows import PaddedGraph, PaddingShows, Rows, axis_of, input_of, integers_of, shape_of
 from enginesmith_shared.graph.writer import Tensor
+from enginesmith_shared.padding.rows import PaddedGraph, PaddingShows, Rows, axis_of, input_of, integers_of, shape_of
 
 # These cannot mix rows without changing their number, which shows in the shapes.
 _ROW_WISE = (
@@ -76,7 +76,7 @@ def _layer_norm(padded: PaddedGraph, node: ir.Node) -> None:
 def _reduce(padded: PaddedGraph, node: ir.Node) -> list[Rows]:
     masked = padded.mask_input(node, 0, _NEUTRAL_IN_REDUCTION[node.op_type], _reduced_axes(node))
     for rows in masked if node.op_type == "ReduceMean" else ():
-        whole, real = (size.cast(ir.DataType.FLOAT) for size in (rows.coords.length(), rows.count))
+        whole, real = (size.cast(ir.DataType.FLOAT) for size in (rows.capacity(), rows.count))
         ratio = whole.op("Div", real.op("Max", real.like(1))).op("Squeeze").cast(padded.tensor(node.inputs[0]).dtype)
         padded.follow(node, ratio.__mul__)
     return masked

@@ -1,4 +1,4 @@
-"""Which axes of a traced graph are padded, and to what."""
+"""Which axes of a graph are padded, and to what."""
 
 from __future__ import annotations
 
@@ -8,33 +8,41 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from enginesmith_shared.errors import ExportError
 from enginesmith_shared.formats.signature import Check
 from enginesmith_shared.graph.walk import constant_of
 from enginesmith_shared.graph.writer import BOOL, INT32, INT64, Tensor, Writer
 
 
 class PaddingShows(Exception):
-    """Raised by a rule for a node whose result would depend on the padding."""
+    """Raised by a rule for a node whose result would depend on the padding. Its argument may be the node."""
 
 
 @dataclass(frozen=True)
 class Rows:
-    """The rows that one strided layer gives. The real ones come first."""
+    """The rows that a strided layer or a selection gives. The real ones come first."""
 
-    layer: str
-    coords: Tensor
+    name: str
+    source: str
+    """What gives them, as messages say it."""
+    holder: Tensor
+    """A tensor that has them, padding and all, along `axis`."""
     count: Tensor
     """How many are real, as int64[1]."""
-    capacity: Tensor
+    axis: int = 0
+
+    def capacity(self) -> Tensor:
+        return self.holder.length(self.axis)
 
 
 class PaddedGraph:
     """A graph in the course of being padded, with what has been added to it."""
 
-    def __init__(self, graph: ir.Graph) -> None:
+    def __init__(self, graph: ir.Graph, prefix: str, writer: Writer | None = None) -> None:
+        """The names of hidden outputs start with `prefix`."""
         self.graph = graph
-        self.writer = Writer()
+        self.writer = writer or Writer()
+        self._prefix = prefix
+        self._hidden_counts: dict[Rows, str] = {}
         self.checks: list[Check] = []
         self.order_matters = False
         """Whether the order of some padded rows can show in a result."""
@@ -46,15 +54,14 @@ class PaddedGraph:
         assert value is not None
         return Tensor(self.writer, value)
 
-    def add_rows(self, node: ir.Node, rows: Rows) -> None:
-        """The trace gave these rows a new symbol, unless the user's code equates them with others."""
-        symbol = str(shape_of(node.outputs[0])[0])
-        if symbol in self._sizes or not symbol.isidentifier():
-            raise ExportError(
-                f"the rows after layer {rows.layer} are combined one to one with rows that list other voxels",
-                "combine tensors that have the same voxels: from one strided layer, or from layers of one geometry",
-            )
+    def add_rows(self, symbol: str, rows: Rows) -> None:
         self._rows[symbol] = rows
+
+    def has_rows(self, symbol: str) -> bool:
+        return symbol in self._rows
+
+    def has_size(self, symbol: str) -> bool:
+        return symbol in self._sizes
 
     def remember_sizes(self, values: Sequence[ir.Value]) -> None:
         for value in values:
@@ -80,9 +87,12 @@ class PaddedGraph:
         node.replace_input_with(index, self.masked(value, fill, axes).value)
         return [rows for axis, rows in self.padded_axes(value).items() if axes is None or axis in axes]
 
+    def count(self, rows: Rows) -> Tensor:
+        return self.tensor(rows.count.value)
+
     def true_length(self, value: ir.Value, axis: int) -> Tensor:
         rows = self.padded_axes(value).get(axis)
-        return rows.count if rows else self.tensor(value).length(axis)
+        return self.count(rows) if rows else self.tensor(value).length(axis)
 
     def padded_shape(self, value: ir.Value) -> Tensor | None:
         """The value's shape with its padding, from sizes that do not depend on the data."""
@@ -102,7 +112,7 @@ class PaddedGraph:
         mask = None
         for axis, rows in self.padded_axes(value).items():
             if axes is None or axis in axes:
-                along = rows.coords.length().arange() < rows.count.cast(INT32)
+                along = self.tensor(value).length(axis).arange() < self.count(rows).cast(INT32)
                 along = along.unsqueeze(*(other for other in range(len(shape_of(value))) if other != axis))
                 mask = along if mask is None else mask & along
         return mask
@@ -142,7 +152,7 @@ class PaddedGraph:
 
     def hide(self, tensor: Tensor, name: str, length: int) -> str:
         """Make an int64 vector an output that only the runtime reads, and give its name."""
-        name, number = f"sparse/{name}", 1
+        name, number = f"{self._prefix}/{name}", 1
         while (unique := name if number == 1 else f"{name}_{number}") in self._names:
             number += 1
         self._names.add(unique)
@@ -150,6 +160,12 @@ class PaddedGraph:
         output.name, output.shape = unique, ir.Shape([length])
         self.graph.outputs.append(output)
         return unique
+
+    def hide_count(self, rows: Rows) -> str:
+        """The name of a hidden output that has the number of real rows."""
+        if rows not in self._hidden_counts:
+            self._hidden_counts[rows] = self.hide(rows.count, f"{rows.name}/rows", 1)
+        return self._hidden_counts[rows]
 
     def check(self, count: Tensor, limit: Tensor | None, check: Check) -> None:
         """`check.output` is the name to start from. With no `limit`, the count must be zero."""

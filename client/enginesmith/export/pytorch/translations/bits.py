@@ -1,0 +1,55 @@
+"""Signs, NaN and shifts, which the exporter lacks or writes in unsigned types that TensorRT does not have."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from enginesmith.export.pytorch.translations.base import aten, written
+from enginesmith_shared.graph.writer import INT32, INT64, Tensor
+
+
+def _is_negative(x: Tensor) -> Tensor:
+    return (x < 0) | (x.op("Reciprocal") < 0) if x.dtype.is_floating_point() else x < 0
+
+
+def _copy_sign(x: Tensor, other: Tensor | float) -> Tensor:
+    return (x.op("Abs") * -1).where(_is_negative(x.like(other)), x.op("Abs"))
+
+
+def _extreme_of_numbers(op_type: str, x: Tensor, other: Tensor) -> Tensor:
+    return x.where(x.equals(x), other).op(op_type, other.where(other.equals(other), x))
+
+
+def _shift(is_left: bool, x: Tensor, other: Tensor | int) -> Tensor:
+    """As in PyTorch, a shift that is negative or as wide as the type moves every bit out."""
+    width, amounts = x.dtype.bitwidth, x.like(other).cast(INT64)
+    amounts = amounts.where((amounts > -1) & (amounts < width), width)
+    wide = x.cast(INT64 if width > 32 else INT32)
+    # In two halves, since the largest power does not fit the type.
+    for half in (amounts // 2, amounts - amounts // 2):
+        power = wide.like(2 ** np.arange(width // 2 + 1)).rows(half)
+        wide = wide * power if is_left else wide.floor_divmod(power)[0]
+    return wide.cast(x.dtype)
+
+
+_LEFT = (
+    aten.bitwise_left_shift.Tensor,
+    aten.bitwise_left_shift.Tensor_Scalar,
+    aten.__lshift__.Tensor,
+    aten.__lshift__.Scalar,
+)
+_RIGHT = (
+    aten.bitwise_right_shift.Tensor,
+    aten.bitwise_right_shift.Tensor_Scalar,
+    aten.__rshift__.Tensor,
+    aten.__rshift__.Scalar,
+)
+TRANSLATIONS = {
+    **dict.fromkeys((aten.copysign.Tensor, aten.copysign.Scalar), written(_copy_sign)),
+    aten.fmax.default: written(partial(_extreme_of_numbers, "Max")),
+    aten.fmin.default: written(partial(_extreme_of_numbers, "Min")),
+    **dict.fromkeys(_LEFT, written(partial(_shift, True))),
+    **dict.fromkeys(_RIGHT, written(partial(_shift, False))),
+}

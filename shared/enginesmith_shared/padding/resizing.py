@@ -1,0 +1,90 @@
+"""The operators that make another number of rows from a count: a slice, a concatenation and a top-k."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container
+
+import onnx_ir as ir
+
+from enginesmith_shared.graph.primitives import compact, extreme
+from enginesmith_shared.graph.walk import constant_of, inputs_of, op_of
+from enginesmith_shared.graph.writer import END, INT32, INT64, Tensor
+from enginesmith_shared.padding.rows import PaddedGraph, PaddingShows, axis_of, integers_of, shape_of
+from enginesmith_shared.padding.rules_for_indices import require_rows
+from enginesmith_shared.padding.selections import Selected
+
+_RETYPING = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+
+
+def resized_axis(node: ir.Node, is_padded: Callable[[ir.Value, int], bool], counts: Container[ir.Value]) -> int | None:
+    """The axis along which the node's results have a new count. `counts` holds the values that depend on data."""
+    data = inputs_of(node)[0]
+    if node.op_type == "Concat":
+        axis = axis_of(node, 0)
+        return axis if any(is_padded(value, axis) for value in inputs_of(node)) else None
+    if node.op_type == "TopK":
+        return axis_of(node, -1) if node.inputs[1] in counts else None
+    by_count = any(value in counts for value in node.inputs[1:3])
+    if not by_count and not any(is_padded(data, axis) for axis in range(len(shape_of(data)))):
+        return None
+    axes = [axis % len(shape_of(data)) for axis in integers_of(node, 3, range(_length(node.inputs[1])))]
+    if len(axes) > 1 or not (by_count or is_padded(data, axes[0])):
+        return None
+    is_whole = not by_count and _constants(node.inputs[1]) == [0] and min(_constants(node.inputs[2]) or [0]) >= END
+    return None if is_whole and integers_of(node, 4, [1]) == [1] else axes[0]
+
+
+def _constants(value: ir.Value | None) -> list[int] | None:
+    return None if (array := constant_of(value)) is None else [int(each) for each in array.flat]
+
+
+def _length(vector: ir.Value | None) -> int:
+    if not isinstance(length := shape_of(vector)[0], int):
+        raise PaddingShows
+    return length
+
+
+def _upper_bound(value: ir.Value) -> int | None:
+    """Of a constant that is not negative, or of `min(k, count)`."""
+    if constants := _constants(value):
+        return constants[0] if constants[0] >= 0 else None
+    node = value.producer()
+    if node is None or op_of(node) not in (*_RETYPING, "Min"):
+        return None
+    bounds = map(_upper_bound, inputs_of(node)[: None if node.op_type == "Min" else 1])
+    return min((bound for bound in bounds if bound is not None), default=None)
+
+
+def _slice(
+    padded: PaddedGraph, node: ir.Node, axis: int, x: Tensor, start: Tensor, stop: Tensor, *_: object
+) -> Selected:
+    step, length = integers_of(node, 4, [1])[0], padded.true_length(x.value, axis)
+    first, last = ((each.cast(INT64) + length).where(each < 0, each.cast(INT64)) for each in (start, stop))
+    if step > 0:
+        first, last, bound = first.clamp(0, length), last.clamp(0, length), _upper_bound(stop.value)
+    else:
+        first, last, bound = first.maximum(0).minimum(length - 1), last.clamp(-1, length - 1), None
+    if step > 0 and (begins := _constants(start.value)) and begins[0] < 0:
+        bound = -begins[0]
+    count = (((last - first) * (1 if step > 0 else -1)).maximum(0) + (abs(step) - 1)) // abs(step)
+    capacity = x.length(axis) if bound is None else x.length(axis).minimum(bound)
+    places = (capacity.arange() * step + first.cast(INT32)).clamp(0, x.length(axis).cast(INT32) - 1)
+    return Selected([x.take(places, axis)], count)
+
+
+def _concat(padded: PaddedGraph, node: ir.Node, axis: int, *parts: Tensor) -> Selected:
+    first, *rest = (part.length(axis).arange() < padded.true_length(part.value, axis).cast(INT32) for part in parts)
+    places, count = compact(first.concat(*rest))
+    return Selected([parts[0].concat(*parts[1:], axis=axis).take(places, axis)], count)
+
+
+def _top_k(padded: PaddedGraph, node: ir.Node, axis: int, x: Tensor, k: Tensor) -> Selected:
+    largest, bound = node.attributes.get_int("largest", 1), _upper_bound(k.value)
+    if rows := padded.padded_axes(x.value).get(axis):
+        require_rows(padded, k, rows)
+    capacity = x.length(axis) if bound is None else x.length(axis).minimum(bound)
+    masked = padded.masked(x.value, extreme(x, -1 if largest else 1), [axis])
+    return Selected(x.writer.node("TopK", [masked, capacity], [x.dtype, INT64], {"axis": axis, "largest": largest}), k)
+
+
+RESIZINGS: dict[str, Callable[..., Selected]] = {"Slice": _slice, "Concat": _concat, "TopK": _top_k}

@@ -1,0 +1,49 @@
+"""Pads the rows that a mask, NonZero, Unique or NMS selects to a capacity that they cannot pass, and counts them."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+from onnx_ir.passes.common import CommonSubexpressionEliminationPass
+
+from enginesmith_shared.graph.inference import infer
+from enginesmith_shared.graph.walk import all_nodes, node_ref, op_of
+from enginesmith_shared.rewrites.base import Context, Rewrite, for_rtx, for_tensorrt
+from enginesmith_shared.rewrites.by_node import typed_nodes
+
+_IN_NO_TENSORRT = ("Compress", "Unique")
+_NOT_IN_RTX = (*_IN_NO_TENSORRT, "NonMaxSuppression", "NonZero")
+
+
+def run(model: ir.Model, context: Context) -> bool:
+    lacking = _NOT_IN_RTX if for_rtx(context) else _IN_NO_TENSORRT
+    if not typed_nodes(model, lacking, lambda node: True):
+        return False
+    from enginesmith_shared.padding.rows import PaddingShows  # the rest loads SymPy
+    from enginesmith_shared.padding.whole_graph import cut_each_selection, pad_graph
+
+    infer(model)
+    copy = model.clone()
+    CommonSubexpressionEliminationPass()(copy)  # so that one mask, used twice, selects one set of rows
+    try:
+        padded, rows_from = pad_graph(copy)
+    except PaddingShows as shown:
+        nodes = typed_nodes(model, lacking, lambda node: True)
+        culprit = shown.args[0] if shown.args else next(n for n in all_nodes(model.graph) if op_of(n) in lacking)
+        try:
+            cut_each_selection(nodes)
+        except PaddingShows:
+            return True  # the support check names what is left
+        context.notices.append(
+            f"{node_ref(culprit)} cannot take padded rows, so sizes that depend on data are left to TensorRT, "
+            "which makes the GPU wait for each count"
+        )
+        return True
+    model.graph = copy.graph
+    context.rows_from.update(rows_from)
+    context.checks.extend(padded.checks)
+    return True
+
+
+rewrite = Rewrite(
+    run, for_tensorrt, op_types=_NOT_IN_RTX, memory="room in every later tensor for all the rows that could be selected"
+)

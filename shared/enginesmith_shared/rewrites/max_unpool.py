@@ -1,0 +1,28 @@
+"""Writes MaxUnpool as a scatter. Where windows overlap, an index repeats only with the same value."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from enginesmith_shared.graph.writer import Tensor
+from enginesmith_shared.rewrites.by_node import by_node
+
+
+def _write(node: ir.Node, x: Tensor, indices: Tensor, wanted: Tensor | None = None) -> list[Tensor]:
+    rank, count = x.rank, x.rank - 2
+    kernel, pads = node.attributes.get_ints("kernel_shape", ()), node.attributes.get_ints("pads", [0] * 2 * count)
+    strides = node.attributes.get_ints("strides", [1] * count)
+    sides = [
+        (x.length(index + 2) - 1) * strides[index] + (kernel[index] - pads[index] - pads[index + count])
+        for index in range(count)
+    ]
+    volume, given = x.volume([0, 1]), x.volume(range(rank))
+    for side in sides:
+        volume *= side
+    unpooled = x.writer.full(volume, 0, x.dtype).put(indices.view(given), x.view(given)).view(x.shape(0, 2), *sides)
+    if wanted is None:
+        return [unpooled]
+    return [unpooled.op("Pad", wanted.like([0] * rank).concat(wanted - unpooled.shape()))]
+
+
+rewrite = by_node(["MaxUnpool"], _write)

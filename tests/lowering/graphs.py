@@ -1,0 +1,252 @@
+"""Graphs for each rewrite. `N` is free, and inputs are drawn from few values, so that many tie."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tests.building.helpers import normal
+
+f32, i64 = np.float32, np.int64
+
+
+@dataclass
+class Graph:
+    rewrite: str
+    text: str
+    constants: dict = field(default_factory=dict)
+    least: int = 0
+    most: int = 40
+    values: dict = field(default_factory=dict)
+    """By input, the range of its integers, or the function of (rng, shape) that makes it."""
+    opset: int = 20
+    error: float = 1e-5
+    is_cut: bool = False
+    """Whether it has a node that cannot take padded rows."""
+
+
+def boxes(rng, shape):
+    corners = rng.integers(-2, 12, (*shape[:-1], 2)) + rng.random((*shape[:-1], 2))
+    return f32(np.concatenate([corners, corners + rng.random(corners.shape) * 9], -1))
+
+
+def distinct(rng, shape):
+    return f32(rng.permutation(np.prod(shape)).reshape(shape) / max(np.prod(shape), 1))
+
+
+def masked(body, outputs="float[?, 3] y", **options):
+    text = f"""(float[N, 3] x) => ({outputs}) {{ first = Gather<axis=1>(x, zero) keep = Greater(first, none)
+        found = NonZero(keep) places = Squeeze(found, axis) kept = Gather(x, places) {body} }}"""
+    constants = {"zero": i64(0), "none": f32(0), "axis": i64([0]), "one": i64([1]), "five": i64([5])}
+    return Graph("data_dependent_sizes", text, constants | options.pop("constants", {}), **options)
+
+
+def resize(attributes, *operands, **constants):
+    text = f"(float[1, 2, N, 9] x) => (float[1, 2, ?, ?] y) {{ y = Resize<{attributes}>(x, {', '.join(operands)}) }}"
+    return Graph("resize", text, constants, least=4, error=2e-5)
+
+
+SIZES = {"sizes": i64([1, 2, 7, 4])}
+QUANTISED = {"scale": f32(0.05), "zero": np.uint8(121), "w_scale": f32(0.01), "w_zero": np.uint8(130)}
+WEIGHT = np.random.default_rng(0).integers(0, 256, (4, 2, 3, 3)).astype(np.uint8)
+GRAPHS = {
+    **{
+        f"rows scattered by {how}": Graph(
+            "scatter_reductions",
+            f"""(float[N, 3] x, int64[N, 1] at) => (float[5, 3] y) {{
+                y = ScatterND<reduction="{how}">(base, at, x) }}""",
+            {"base": normal(5, 3)},
+            values={"at": (-5, 5)},
+            most=20,
+        )
+        for how in ("add", "mul", "max", "min")
+    },
+    "elements scattered into a wider tensor": Graph(
+        "scatter_reductions",
+        """(int64[2, N] x, int64[2, N] at) => (int64[3, 4] y) {
+            y = ScatterElements<reduction="add", axis=1>(base, at, x) }""",
+        {"base": np.arange(12).reshape(3, 4)},
+        values={"at": (-4, 4), "x": (-(2**55), 2**55)},
+    ),
+    **{
+        f"a sort with largest={largest}": Graph(
+            "long_top_k",
+            f"""(float[N, 2] x) => (float[N, 2] y, int64[N, 2] order) {{
+                k = Shape<end=1>(x) y, order = TopK<axis=0, largest={largest}>(x, k) }}""",
+            most=5000,
+        )
+        for largest in (0, 1)
+    },
+    "bits": Graph(
+        "bitwise_operators",
+        """(int64[N, 1] a, int64[N, 3] b) => (int64[N, 3] c, int64[N, 3] d, int64[N, 3] e, int64[N, 1] f) {
+            c = BitwiseAnd(a, b) d = BitwiseOr(a, b) e = BitwiseXor(a, b) f = BitwiseNot(a) }""",
+        values=dict.fromkeys("ab", (-(2**63), 2**63 - 1)),
+    ),
+    "bytes that wrap": Graph(
+        "narrow_types",
+        """(uint8[N, 3] x) => (uint8[3, N] y, float[N, 3] z) { a = Mul(x, three) b = Sub(a, x) c = BitwiseNot(b)
+            d = BitShift<direction="LEFT">(c, three) y = Transpose(d) z = Cast<to=1>(c) }""",
+        {"three": np.uint8(3)},
+        values={"x": (0, 256)},
+    ),
+    "any of some bools": Graph(
+        "narrow_types", "(bool[N, 2] x) => (bool[N, 1] y) { y = ReduceMax(x, axis) }", {"axis": i64([1])}
+    ),
+    "a quantised convolution": Graph(
+        "quantised_operators",
+        """(float[N, 2, 5, 5] x) => (float[N, 4, 5, 5] y) { q = QuantizeLinear(x, scale, zero)
+            c = QLinearConv<pads=[1, 1, 1, 1]>(q, scale, zero, w, w_scale, w_zero, scale, zero, bias)
+            y = DequantizeLinear(c, scale, zero) }""",
+        QUANTISED | {"w": WEIGHT, "bias": np.int32([900, -7, 0, 33])},
+        least=1,
+        error=0.051,
+    ),
+    "a dynamically quantised product": Graph(
+        "quantised_operators",
+        """(float[N, 18] x) => (int32[N, 4] y, float scale) {
+            q, scale, zero = DynamicQuantizeLinear(x) y = MatMulInteger(q, w, zero, w_zero) }""",
+        {"w": WEIGHT.reshape(18, 4), "w_zero": np.uint8(130)},
+        least=1,
+        values={"x": lambda rng, shape: f32(rng.standard_normal(shape))},
+    ),
+    "maxima and their places": Graph(
+        "pooling",
+        """(float[2, 2, N, 7] x) => (float[2, 2, ?, ?] y, int64[2, 2, ?, ?] at) { y, at = MaxPool<
+            kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 1, 1], dilations=[1, 2], ceil_mode=1>(x) }""",
+        least=3,
+    ),
+    **{
+        f"a dilated {op_type}": Graph(
+            "pooling",
+            f"""(float[1, 2, N] x) => (float[1, 2, ?] y) {{
+                y = {op_type}<kernel_shape=[3], strides=[2], pads=[1, 1], dilations=[2]>(x) }}""",
+            least=5,
+        )
+        for op_type in ("AveragePool", "LpPool")
+    },
+    "unpooling": Graph(
+        "max_unpool",
+        """(float[N, 2, 6, 6] x) => (float[N, 2, 6, 6] y) { p, at = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(x)
+            y = MaxUnpool<kernel_shape=[2, 2], strides=[2, 2]>(p, at) }""",
+        least=1,
+    ),
+    **{
+        f"patches with {attributes}": Graph(
+            "col2im",
+            f"(float[N, 12, {count}] x) => (float[N, 2, 7, 6] y) {{ y = Col2Im<{attributes}>(x, image, block) }}",
+            {"image": i64([7, 6]), "block": i64([3, 2])},
+            least=1,
+        )
+        for attributes, count in [("strides=[2, 3], pads=[1, 0, 1, 0]", 8), ("dilations=[2, 2], strides=[2, 1]", 8)]
+    },
+    "an antialiased resize": resize('mode="linear", antialias=1', '""', '""', "sizes", **SIZES),
+    "an antialiased cubic resize": resize(
+        'mode="cubic", antialias=1, exclude_outside=1, cubic_coeff_a=-0.5', '""', '""', "sizes", **SIZES
+    ),
+    "a symmetric resize": resize(
+        'mode="linear", coordinate_transformation_mode="half_pixel_symmetric"', '""', "by", by=f32([1, 1, 1.5, 0.6])
+    ),
+    "a crop": resize(
+        'mode="linear", coordinate_transformation_mode="tf_crop_and_resize", extrapolation_value=9.0',
+        *("roi", '""', "sizes"),
+        roi=f32([0, 0, 0.1, -0.3, 1, 1, 0.8, 0.9]),
+        **SIZES,
+    ),
+    "an affine grid": Graph(
+        "affine_grid",
+        """(float[N, 2, 3] x) => (float[N, 4, 5, 2] y) {
+            n = Shape<end=1>(x) size = Concat<axis=0>(n, rest) y = AffineGrid(x, size) }""",
+        {"rest": i64([1, 4, 5])},
+        least=1,
+    ),
+    **{
+        f"boxes aligned with {attributes}": Graph(
+            "roi_align",
+            f"""(float[2, 3, 9, 11] x, float[N, 4] boxes, int64[N] images) => (float[N, 3, 2, 3] y) {{
+                y = RoiAlign<output_height=2, output_width=3, spatial_scale=0.8, {attributes}>(x, boxes, images) }}""",
+            values={"boxes": boxes, "images": (0, 2)},
+            error=1e-4,
+        )
+        for attributes in (
+            "sampling_ratio=0",
+            'sampling_ratio=2, mode="max", coordinate_transformation_mode="output_half_pixel"',
+        )
+    },
+    "a deformable convolution": Graph(
+        "deform_conv",
+        """(float[N, 4, 6, 5] x, float[N, 24, 3, 4] offsets, float[N, 12, 3, 4] mask) => (float[N, 6, 3, 4] y) {
+            y = DeformConv<group=2, offset_group=2, pads=[1, 0, 1, 0], strides=[2, 1]>(x, w, offsets, b, mask) }""",
+        {"w": normal(6, 2, 3, 2), "b": normal(6)},
+        least=1,
+        error=1e-4,
+    ),
+    "a spectrum and back": Graph(
+        "dft",
+        """(float[2, N, 1] x) => (float[2, ?, 2] half, float[2, N, 2] back) {
+            half = DFT<onesided=1>(x) whole = DFT(x) back = DFT<inverse=1>(whole) }""",
+        least=1,
+        error=2e-4,
+    ),
+    "a vector": Graph(
+        "one_dimension",
+        "(float[N] x) => (float[N] y, int64 best) { y = Softmax(x) best = ArgMax<keepdims=0>(x) }",
+        least=1,
+    ),
+    "a list": Graph(
+        "sequences",
+        """(float[N, 6] x) => (float[N, 4] y, float[1, 6] row) { parts = SplitToSequence<axis=1>(x, two)
+            fewer = SequenceErase(parts, one) y = ConcatFromSequence<axis=1>(fewer)
+            rows = SplitToSequence(x, one) row = SequenceAt(rows, one) }""",
+        {"two": i64(2), "one": i64(1)},
+        least=2,
+    ),
+    "a layer's mean": Graph(
+        "function_bodies",
+        "(float[N, 6] x) => (float[N, 6] y, float[N, 1] mean) { y, mean = LayerNormalization(x, gain) }",
+        {"gain": normal(6)},
+        least=1,
+        values={"x": distinct},
+        error=1e-3,
+    ),
+    "attention in fp32": Graph(
+        "function_bodies",
+        "(float[1, 2, N, 4] x) => (float[1, 2, N, 4] y) { y = Attention<is_causal=1>(x, x, x) }",
+        least=1,
+        opset=23,
+    ),
+    "a mask": masked("y = Relu(kept)"),
+    "a mask, then reductions": masked(
+        "y = ReduceSum(kept, axis) n = Shape<end=1>(kept) soft = Softmax<axis=0>(kept)",
+        "float[1, 3] y, int64[1] n, float[?, 3] soft",
+    ),
+    "a mask, then another": masked(
+        "s = Gather<axis=1>(kept, zero) m = Less(s, two) y = Compress<axis=0>(kept, m)", constants={"two": f32(2)}
+    ),
+    "a mask, then a concatenation": masked("y = Concat<axis=0>(kept, x, kept)"),
+    "a mask, then a slice": masked("y = Slice(kept, one, five, axis)"),
+    "a mask, then its last rows backwards": masked(
+        "y = Slice(kept, a, b, axis, a)", constants={"a": i64([-2]), "b": i64([-9])}
+    ),
+    "a slice by a count": masked("n = Shape<end=1>(kept) y = Slice(x, axis, n, axis)"),
+    "a mask, then a sort": masked("n = Shape<end=1>(kept) v, i = TopK<axis=0>(kept, n) y = Add(v, kept)"),
+    "a mask, then at most five": masked("n = Shape<end=1>(kept) k = Min(n, five) y, i = TopK<axis=0>(kept, k)"),
+    "a mask, then a node with no rule": masked("y = Trilu(kept)", is_cut=True),
+    "places on axis 1": Graph("data_dependent_sizes", "(float[N, 2, 3] x) => (int64[3, ?] y) { y = NonZero(x) }"),
+    **{
+        f"unique with {attributes}": Graph(
+            "data_dependent_sizes",
+            f"""(int64[N, 2] x) => (int64{shape} y, int64[?] first, int64[?] inverse, int64[?] counts) {{
+                y, first, inverse, counts = Unique<{attributes}>(x) }}""",
+            values={"x": (-2, 2)},
+            least=1,
+        )
+        for attributes, shape in [("sorted=0", "[?]"), ("axis=0", "[?, 2]")]
+    },
+    "suppression": Graph(
+        "data_dependent_sizes",
+        """(float[2, N, 4] boxes, float[2, 3, N] scores) => (int64[?, 3] y) {
+            y = NonMaxSuppression(boxes, scores, most, overlap, least) }""",
+        {"most": i64([6]), "overlap": f32([0.3]), "least": f32([0.25])},
+        values={"boxes": boxes},
+    ),
+}

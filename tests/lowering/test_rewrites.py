@@ -1,0 +1,117 @@
+"""Each rewrite against ONNX Runtime on the graph as it was, and through TensorRT's real builder."""
+
+import multiprocessing
+
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from enginesmith_runtime.ort.simulation import open_graph
+from enginesmith_runtime.session import visible_outputs
+from enginesmith_shared.analysis.support.check import check_support
+from enginesmith_shared.formats.graph_signature import declared_shape, output_spec
+from enginesmith_shared.formats.signature import InputSpec, Range, Signature
+from enginesmith_shared.formats.stamp import Stamp, write_stamp
+from enginesmith_shared.rewrites.lowering import lower
+from enginesmith_shared.targets import Target
+from tests.building.helpers import build, needs_rtx, save
+from tests.lowering.graphs import GRAPHS
+from tests.support.models import parse_model
+
+BUILD_SECONDS = 90
+
+
+def load(graph):
+    model = parse_model(f"g {graph.text}", graph.opset, **{k: np.asarray(v) for k, v in graph.constants.items()})
+    inputs = tuple(
+        InputSpec(
+            name=value.name,
+            dtype=value.dtype.numpy().name,
+            shape=declared_shape(value),
+            example_shape=[8 if axis == "N" else axis for axis in declared_shape(value)],
+        )
+        for value in model.graph.inputs
+    )
+    outputs, ranges = tuple(map(output_spec, model.graph.outputs)), {"N": Range(min=graph.least, max=graph.most)}
+    return model, Signature(inputs=inputs, outputs=outputs, profiles=(ranges,))
+
+
+def draw(graph, signature, size, seed):
+    rng, arrays = np.random.default_rng(seed), {}
+    for spec in signature.inputs:
+        shape, how = signature.shapes_for({"N": size})[spec.name], graph.values.get(spec.name)
+        if callable(how):
+            arrays[spec.name] = how(rng, shape)
+        else:
+            numbers = rng.integers(*how, shape) if how else rng.integers(-3, 4, shape) * 0.75
+            arrays[spec.name] = (numbers > 0 if spec.dtype == "bool" else numbers).astype(spec.dtype)
+    return arrays
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_it_gives_what_onnx_runtime_gives(name):
+    graph = GRAPHS[name]
+    model, signature = load(graph)
+    original, lowered = open_graph(model.clone()), lower(model, Target("rtx"), "fp32", signature)
+    assert graph.rewrite in lowered.rewrites
+    assert [each for each in lowered.notices if "wait for each count" in each] == list(lowered.notices[: graph.is_cut])
+    assert bool(lowered.notices) >= graph.is_cut
+    rewritten = open_graph(model)
+
+    @settings(max_examples=12)
+    @given(size=st.integers(graph.least, graph.most), seed=st.integers(0, 99))
+    @example(size=graph.least, seed=0)
+    @example(size=graph.least + 1, seed=1)
+    @example(size=graph.most, seed=2)
+    def compare(size, seed):
+        inputs = draw(graph, signature, size, seed)
+        expected = original.run(inputs, 0)
+        actual = visible_outputs(lowered.applied_to(signature), rewritten.run(inputs, 0))
+        for output, want in expected.items():
+            assert (actual[output].shape, actual[output].dtype) == (want.shape, want.dtype), output
+            if want.dtype.kind == "f":
+                np.testing.assert_allclose(actual[output], want, rtol=1e-5, atol=graph.error, err_msg=output)
+            else:
+                np.testing.assert_array_equal(actual[output], want, err_msg=output)
+
+    compare()
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_a_target_that_has_the_operator_keeps_it(name):
+    model, signature = load(GRAPHS[name])
+    assert GRAPHS[name].rewrite not in lower(model, Target("cpu"), "fp32", signature).rewrites
+
+
+def build_for_rtx(name, folder):
+    model, signature = load(graph := GRAPHS[name])
+    assert check_support(model, Target("rtx"), "fp32", signature).findings == []
+    write_stamp(model.metadata_props, Stamp(**dict(signature), model_id="0" * 64))
+    bundle = build(save(folder, model, draw(graph, signature, 8, 0)), "rtx")
+    assert graph.rewrite in bundle.manifest.rewrites
+    assert [run.error for run in bundle.captures("graph-check").report.samples] == [None]
+
+
+@pytest.fixture(scope="module")
+def in_child():
+    """Some graphs hang the builder, so it runs in a process that can be ended."""
+    pools = []
+
+    def call(function, *arguments):
+        pools[:] = pools or [multiprocessing.get_context("spawn").Pool(1)]
+        try:
+            return pools[0].apply_async(function, arguments).get(BUILD_SECONDS)
+        except multiprocessing.TimeoutError:
+            pools.pop().terminate()
+            raise
+
+    yield call
+    for pool in pools:
+        pool.terminate()
+
+
+@needs_rtx
+@pytest.mark.parametrize("name", GRAPHS)
+def test_it_builds(name, tmp_path, in_child):
+    in_child(build_for_rtx, name, tmp_path)
