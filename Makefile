@@ -28,7 +28,7 @@ lint: install
 test: lint tools
 	$(BIN)/pytest -n 2 --dist loadfile
 
-QUICK := analysis building compatibility/test_surface.py formats gateway gpu runtime verify export/test_from_onnx.py
+QUICK := analysis building compatibility/test_surface.py formats gateway gpu lowering/test_manual.py runtime verify export/test_from_onnx.py
 SLOW := analysis/test_examples.py runtime/test_doctor.py
 
 test-quick: tools

@@ -42,8 +42,8 @@ def run(model: ir.Model, context: Context) -> bool:
 
 def _definition(node: ir.Node, opset: int) -> ir.Function:
     schema: Any = onnx.defs.get_schema(node.op_type, opset)
-    for index, value in enumerate(node.outputs):
-        value.name = value.name or f"{node.name}.{index}"  # a call cannot leave out one output and have a later one
+    for index, output in enumerate(node.outputs):
+        output.name = output.name or f"{node.name}.{index}"  # a call cannot leave out one output and have a later one
     if schema.has_context_dependent_function:
         types = [onnx.TypeProto() for _ in node.inputs]
         for proto, value in zip(types, node.inputs, strict=True):

@@ -91,7 +91,6 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> A
 
 _STAND_INS: dict[Any, Callable[..., Any]] = {
     **{getattr(torch, name): partial(recurrent, name) for name in KINDS},
-    **INDEXING,
     **RESAMPLING,
     **SIZE_ARGUMENTS,
     **dict.fromkeys([torch.chunk, Tensor.chunk], _chunk),
@@ -104,9 +103,12 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
 
 class _StandIns(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        stand_in, kwargs = _STAND_INS.get(func), kwargs or {}
-        result = stand_in(*args, **kwargs) if stand_in and _takes(stand_in, args, kwargs) else NotImplemented
-        return func(*args, **kwargs) if result is NotImplemented else result
+        kwargs = kwargs or {}
+        for stand_in in (INDEXING.get(func), _STAND_INS.get(func)):
+            result = stand_in(*args, **kwargs) if stand_in and _takes(stand_in, args, kwargs) else NotImplemented
+            if result is not NotImplemented:
+                return result
+        return func(*args, **kwargs)
 
 
 def _takes(stand_in: Callable[..., Any], args: Any, kwargs: Any) -> bool:

@@ -11,7 +11,6 @@ import torch
 from onnxscript import opset20
 
 from enginesmith.export.pytorch.private import add_to_translation
-from enginesmith_shared.graph.walk import subgraphs
 from enginesmith_shared.graph.writer import Tensor, Writer
 
 aten: Any = torch.ops.aten
@@ -40,7 +39,7 @@ def written(translate: Callable[..., Any]) -> Callable[..., Any]:
     """Make a translation of a function that takes and gives the graph kit's tensors."""
 
     def translation(*args: Any, **kwargs: Any) -> Any:
-        writer = Writer()
+        writer = Writer(f"{args[0].name}/use_{len(args[0].uses())}")  # unique, and the same on every run
 
         def wrapped(each: Any) -> Any:
             if isinstance(each, list | tuple):
@@ -49,14 +48,7 @@ def written(translate: Callable[..., Any]) -> Callable[..., Any]:
 
         results = translate(*map(wrapped, args), **{name: wrapped(each) for name, each in kwargs.items()})
         values = [each.op("Identity").value for each in (results if isinstance(results, list) else [results])]
-        nodes = writer.take()
-        for inner in (
-            inner for node in nodes for inner in (node, *(each for body in subgraphs(node) for each in body))
-        ):
-            inner.name = None  # numbered by the graph, so that the same model gives the same file
-            for value in (*inner.outputs, *(each for body in subgraphs(inner) for each in body.inputs)):
-                value.name = None
-        add_to_translation(nodes)
+        add_to_translation(writer.take())
         return values if isinstance(results, list) else values[0]
 
     return translation
