@@ -177,9 +177,9 @@ def test_the_parser_needs_no_real_weights(report, tmp_path, external):
 
 def test_without_the_parser_the_tables_answer_and_say_so(cli, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorrt", None)
-    model = parse_model("g (float[4] x) => (float[?] y) { y = Unique(x) }")
+    model = parse_model("g (float[4] x) => (float[?] y) { y = Det(x) }")
     done = cli("inspect", save_stamped(model, tmp_path / "m.onnx"), "--arch-spec", "orin")
-    assert "TensorRT has no Unique" in done.stdout and "remedy:" in done.stdout
+    assert "TensorRT has no Det" in done.stdout and "remedy:" in done.stdout
     assert "only the tables were checked" in done.stderr
 
 

@@ -1,6 +1,7 @@
 import faulthandler
 import os
 import warnings
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -10,6 +11,7 @@ import pytest
 from enginesmith import InputError
 from enginesmith_shared.analysis.support import check, tensorrt_limits
 from enginesmith_shared.analysis.support.check import check_support
+from enginesmith_shared.rewrites import lowering
 from enginesmith_shared.targets import parse_target
 from tests.analysis.graphs import ints, parse_with_domains
 from tests.support.models import parse_model
@@ -56,18 +58,18 @@ def rtx():
 
 
 def test_the_refusal_names_the_node_its_module_and_a_remedy():
-    model = unary("y = Unique(x)")
+    model = unary("y = Det(x)")
     model.graph[0].metadata_props["enginesmith.module"] = "head.pick"
     refused = refusal(model, "orin")
-    assert "Unique_0 (Unique in head.pick)" in refused.message and "outside the model" in refused.hint
+    assert "Det_0 (Det in head.pick)" in refused.message and "outside the model" in refused.hint
     assert (refused.code, refused.exit_code) == ("unsupported_operator", 1)
     assert refusal(model, "cpu") is None
 
 
 def test_an_unnamed_node_is_named_by_its_output():
-    model = unary("y = Unique(x)")
+    model = unary("y = Det(x)")
     model.graph[0].name = ""
-    assert "the node that makes y (Unique)" in refusal(model, "rtx").message
+    assert "the node that makes y (Det)" in refusal(model, "rtx").message
 
 
 @pytest.mark.parametrize(("target", "refused"), [("cpu", True), ("t4", True), ("rtx-sm_75", True), ("rtx", False)])
@@ -78,8 +80,7 @@ def test_bf16_needs_a_gpu_that_has_it(target, refused):
 def test_support_is_what_remains_after_the_rewrites():
     model = unary('y = ScatterND<reduction="add">(x, at, one)', at=np.zeros((1, 1), np.int64), one=np.ones(1, "f"))
     support = check_support(model, parse_target("rtx"))
-    assert "accumulating_scatter_nd" in support.rewrites
-    assert [finding.node.op_type for finding in support.findings] == ["ScatterElements"]
+    assert (support.rewrites, support.findings) == (("accumulating_scatter_nd", "scatter_reductions"), [])
     assert model.graph[0].op_type == "ScatterND"
 
 
@@ -105,7 +106,9 @@ def test_the_tables_agree_with_the_real_builder(rtx, body, on_rtx, on_a_gpu):
     weights = {"many": ints(3841), "most": ints(3840), "at": ints(0), "one": np.ones(1, np.float32)}
     weights["narrow"] = np.ones(1, np.int16)
     model = unary(body, **{name: array for name, array in weights.items() if name in body})
-    assert (findings(model, "rtx"), findings(model, "a100")) == (on_rtx, on_a_gpu)
+    with mock.patch.dict(lowering._REWRITES, clear=True):
+        assert (findings(model, "rtx"), findings(model, "a100")) == (on_rtx, on_a_gpu)
+    assert findings(model, "rtx") == findings(model, "a100") == []
     assert rtx(ir.to_proto(model)) == (not on_rtx)
 
 
@@ -118,12 +121,13 @@ def test_no_operator_test_of_onnx_is_refused_that_a_builder_takes(rtx):
     refused = []
     for case in cases:
         model = ir.from_proto(case.model)
-        if refusal(model, "rtx"):
+        if refused_now := refusal(model, "rtx"):
+            assert "could not rewrite" not in refused_now.message, case.name
             has_float64 = any(
                 value.dtype == ir.DataType.DOUBLE for value in (*model.graph.inputs, *model.graph.outputs)
             )
             refused += [] if has_float64 else [case]  # TensorRT takes those, and our build refuses its narrowing
-    assert len(refused) > 200
+    assert len(refused) > 100
     assert [case.name for case in refused if rtx(case.model)] == []
 
 
@@ -159,9 +163,10 @@ def test_an_unknown_operator_is_refused_unless_it_has_a_body(target):
 def test_an_attribute_is_followed_into_a_function():
     function = """<domain: "my", opset_import: ["" : 18]>
         Put <how> (a, i) => (b) { b = ScatterND<reduction: string = @how>(a, i, a) }"""
-    for how, expected in (("add", [("operator", True)]), ("none", [])):
+    for how, expected in (("add", True), ("none", False)):
         call = f'g (float[4] x, int64[4, 1] i) => (float[4] y) {{ y = my.Put<how="{how}">(x, i) }}'
-        assert findings(parse_with_domains(f"{call} {function}"), "rtx") == expected
+        support = check_support(parse_with_domains(f"{call} {function}"), parse_target("rtx"))
+        assert (support.findings, "scatter_reductions" in support.rewrites) == ([], expected)
 
 
 @pytest.mark.parametrize(("condition", "certain"), [("Cast<to=9>(m)", True), ("Constant<value=bool{1}>()", False)])
@@ -187,9 +192,25 @@ def test_an_undocumented_opset_is_only_a_warning(opset, target, expected):
 
 
 def test_a_named_release_is_held_to_its_own_operators():
-    model = unary("y = RMSNormalization(x, x)", 23)
+    model = unary("y = TensorScatter(x, x)", 24)
     assert ("operator", True) in findings(model, "orin-trt10.3")
     assert findings(model, "orin-trt10") == findings(model, "orin-trt10.15") == []
+
+
+@pytest.mark.parametrize(
+    ("node", "has_it", "lacks_it"),
+    [("RMSNormalization(x, x)", "orin-trt10.15", "orin-trt10.14"), ("Swish(x)", "orin-trt11", "orin-trt10.15")],
+)
+def test_a_release_that_lacks_an_operator_gets_its_definition(node, has_it, lacks_it):
+    supports = [check_support(unary(f"y = {node}", 24), parse_target(each)) for each in (has_it, lacks_it)]
+    assert [(each.rewrites, each.findings) for each in supports] == [((), []), (("function_bodies",), [])]
+
+
+def test_tensorrt_10_samples_no_volume():
+    model = parse_model(
+        "g (float[1, 1, 2, 2, 2] x, float[1, 1, 1, 1, 3] at) => (float[?] y) { y = GridSample(x, at) }", 20
+    )
+    assert (findings(model, "orin-trt10"), findings(model, "orin-trt11")) == ([("operator", True)], [])
 
 
 @pytest.mark.parametrize("dtype", ["double", "int16", "string"])

@@ -69,6 +69,6 @@ def test_todays_client_and_worker_build_through_a_released_gateway(release, tmp_
         assert len(model.starts()) == 1  # so the release's plug-in ran in today's worker
         with pytest.raises(InputError, match="workspace"):
             submit(client, model, arch_spec="rtx", workspace="1GiB")
-        save_onnx(parse_model("g (float[4] x) => (float[?] y) { y = Unique(x) }"), tmp_path / "unique.onnx")
-        with pytest.raises(BuildError, match="TensorRT has no Unique"):
-            client.compile(tmp_path / "unique.onnx", arch_spec="rtx")
+        save_onnx(parse_model("g (float[4] x) => (float[?] y) { y = Det(x) }"), tmp_path / "det.onnx")
+        with pytest.raises(BuildError, match="TensorRT has no Det"):
+            client.compile(tmp_path / "det.onnx", arch_spec="rtx")

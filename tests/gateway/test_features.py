@@ -9,7 +9,7 @@ from enginesmith_shared.protocol.specs import parse_spec
 from tests.gateway.harness import ok, on_both_databases, refused
 from tests.support.models import parse_model
 
-UNIQUE = ir.to_proto(parse_model("g (float[4] x) => (float[?] y) { y = Unique(x) }")).SerializeToString()
+DET = ir.to_proto(parse_model("g (float[4] x) => (float[?] y) { y = Det(x) }")).SerializeToString()
 
 
 @on_both_databases
@@ -45,13 +45,13 @@ def test_what_the_target_lacks_is_refused_with_nothing_uploaded(service, fields,
 @pytest.mark.parametrize("beyond", [ANY_OPERATOR, "rewrite:of_a_later_release"])
 def test_an_unsupported_model_goes_only_to_a_worker_that_may_know_better(service, beyond):
     def ask():
-        return service.post("/v1/support", params={"target": "rtx"}, content=UNIQUE)
+        return service.post("/v1/support", params={"target": "rtx"}, content=DET)
 
     plain, request = (
         service.worker("plain", targets=("rtx",), features=[]),
-        {"target": "rtx", "onnx": service.upload(UNIQUE)},
+        {"target": "rtx", "onnx": service.upload(DET)},
     )
-    assert "Unique" in refused(ask(), 422, "unsupported_operator")["detail"]
+    assert "Det" in refused(ask(), 422, "unsupported_operator")["detail"]
     refused(service.post("/v1/jobs", json=request), 422, "unsupported_operator")
     better = service.worker("better", targets=("rtx",), features=[beyond])
     assert ask().status_code == 204

@@ -7,7 +7,6 @@ import pytest
 
 from enginesmith import CapacityExceededError, InvalidShapeError
 from enginesmith_runtime.measure import capture_bundle
-from enginesmith_shared.analysis.support.tensorrt_limits import NOT_IN_RTX
 from enginesmith_shared.formats.samples import Sample
 from tests.gpu.models import doubling_from_empty, echoing, finding, mixed_types, three_bands
 from tests.runtime.bundles import counting, reshaping, scaling
@@ -60,9 +59,6 @@ def test_empty_tensors(site):
 
 
 def test_outputs_sized_by_data(site):
-    if site.backend == "rtx":  # TensorRT for RTX does not build NonZero
-        assert "NonZero" in NOT_IN_RTX
-        return
     engine = site.engine(finding())
     for found in (3, 0, 4000, 4000, 4000, 7):
         x = (np.arange(4096) < found).astype(np.float32)

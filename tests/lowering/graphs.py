@@ -231,6 +231,19 @@ GRAPHS = {
     "a mask, then a sort": masked("n = Shape<end=1>(kept) v, i = TopK<axis=0>(kept, n) y = Add(v, kept)"),
     "a mask, then at most five": masked("n = Shape<end=1>(kept) k = Min(n, five) y, i = TopK<axis=0>(kept, k)"),
     "a mask, then a node with no rule": masked("y = Trilu(kept)", is_cut=True),
+    "places in a small fixed input": Graph(
+        "data_dependent_sizes",
+        "(bool[2, 2] x, float[N] z) => (int64[2, ?] y, float[N] w) { y = NonZero(x) w = Neg(z) }",
+    ),
+    "unique in a small fixed input": Graph(
+        "data_dependent_sizes", "(float[5] x, float[N] z) => (float[?] y, float[N] w) { y = Unique(x) w = Neg(z) }"
+    ),
+    "unpooling to a given shape": Graph(
+        "max_unpool",
+        """(float[N, 1, 5, 5] x) => (float[N, 1, 5, 5] y) { p, at = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(x)
+            shape = Shape(x) y = MaxUnpool<kernel_shape=[2, 2], strides=[2, 2]>(p, at, shape) }""",
+        least=1,
+    ),
     "places on axis 1": Graph("data_dependent_sizes", "(float[N, 2, 3] x) => (int64[3, ?] y) { y = NonZero(x) }"),
     **{
         f"unique with {attributes}": Graph(

@@ -32,7 +32,10 @@ def sort_order(keys: Tensor, *, descending: bool = False) -> Tensor:
         keys = keys.cast(INT32)
     elif keys.dtype.is_floating_point():
         keys = keys.where(keys.equals(keys), np.inf)
-    positions, size = length.arange(), length.cast(INT32)
+    # All rows as one vector: TensorRT for RTX fails on a loop over a matrix that has one row.
+    total, size = keys.length(0) * length, length.cast(INT32)
+    row_starts = total.arange() // size.maximum(1) * size
+    positions = total.arange() - row_starts
     blocks, mirrors = (writer.constant(column, INT32) for column in zip(*_MERGE_STEPS, strict=True))
 
     def exchange(step: Tensor, keys: Tensor, order: Tensor) -> list[Tensor]:
@@ -42,14 +45,14 @@ def sort_order(keys: Tensor, *, descending: bool = False) -> Tensor:
         is_first = offsets < half
         across = (positions + half).where(is_first, positions - half)
         partners = (positions + block - offsets * 2 - 1).where(mirrors.rows(step) > 0, across)
-        partners = partners.where(partners < size, positions)
-        their_keys, their_order = keys.take(partners, 1), order.take(partners, 1)
+        partners = partners.where(partners < size, positions) + row_starts
+        their_keys, their_order = keys.pick(partners), order.pick(partners)
         ahead = their_keys > keys if descending else their_keys < keys
         stays = (ahead | (their_keys.equals(keys) & (their_order < order))).op("Xor", is_first)
         return [keys.where(stays, their_keys), order.where(stays, their_order)]
 
     levels = doublings(length)
-    return writer.loop([keys, positions.expand(keys.shape())], exchange, times=levels * (levels + 1) // 2)[1]
+    return writer.repeat(levels * (levels + 1) // 2, [keys.view(total), positions], exchange)[1].view(keys.shape())
 
 
 def doublings(length: Tensor) -> Tensor:
@@ -72,7 +75,7 @@ def scan(values: Tensor, op_type: str, segments: Tensor | None = None) -> Tensor
             reaches &= segments.rows(earlier).equals(segments)
         return [values.rows(earlier).op(op_type, values).where(reaches.unsqueeze(1), values)]
 
-    return values.writer.loop([values], combine, times=doublings(values.length()))[0]
+    return values.writer.repeat(doublings(values.length()), [values], combine)[0]
 
 
 def segment_reduce(values: Tensor, segments: Tensor, count: Tensor, op_type: str, neutral: float) -> Tensor:

@@ -66,32 +66,34 @@ class Writer:
         first, *rest = (part if isinstance(part, Tensor) else self.constant([part]) for part in parts)
         return first.concat(*rest) if rest else first
 
-    def loop(
-        self,
-        state: Sequence[Tensor],
-        step: Callable[..., Sequence[Tensor]],
-        *,
-        times: Tensor | None = None,
-        while_: Callable[..., Tensor] | None = None,
-    ) -> list[Tensor]:
-        """Repeat `state = step(number, *state)`, a scalar number of `times` or while a function of the state holds.
+    def repeat(self, times: Tensor, state: Sequence[Tensor], step: Callable[..., Sequence[Tensor]]) -> list[Tensor]:
+        """Repeat `state = step(number, *state)` a scalar number of times.
 
-        TensorRT can take minutes to build the same steps written out. The state must keep its shapes.
+        The count is part of the state. TensorRT unrolls a loop whose count it knows, and can then take hours to build.
         """
-        starts = while_(*state) if while_ else None
+        limit = times.cast(INT32)
+        return self.loop(
+            [limit.like(0), *state],
+            lambda number, *state: [number + 1, *step(number, *state)],
+            lambda number, *_: number < limit,
+        )[1:]
+
+    def loop(
+        self, state: Sequence[Tensor], step: Callable[..., Sequence[Tensor]], while_: Callable[..., Tensor]
+    ) -> list[Tensor]:
+        """Repeat `state = step(*state)` while a function of the state holds. The state must keep its shapes."""
+        starts = while_(*state)
         outer = self.take()
         self._count += 1
         name = f"{self._prefix}/body_{self._count}"
         number, goes_on = ir.val(f"{name}.number", INT64, ()), ir.val(f"{name}.goes_on", BOOL, ())
         carried = [ir.val(f"{name}.{index}", each.dtype) for index, each in enumerate(state)]
-        results = step(*(Tensor(self, value) for value in (number, *carried)))
-        outputs = [
-            each.op("Identity") for each in (while_(*results) if while_ else self.constant(True, BOOL), *results)
-        ]
+        results = step(*(Tensor(self, value) for value in carried))
+        outputs = [each.op("Identity") for each in (while_(*results), *results)]
         outputs[0].value.shape = ir.Shape(())
         body = ir.Graph([number, goes_on, *carried], [each.value for each in outputs], nodes=self.take(), name=name)
         self._nodes = outer
-        return self.node("Loop", [times, starts, *state], [each.dtype for each in state], {"body": body})
+        return self.node("Loop", [None, starts, *state], [each.dtype for each in state], {"body": body})
 
 
 class Tensor:

@@ -115,7 +115,7 @@ def _suppress(padded: PaddedGraph, node: ir.Node, boxes: Tensor, scores: Tensor,
     live = padded.masked(scores.value, -np.inf)
     live = live.where(live > least if least else live.equals(live), -np.inf)
 
-    def take_best(_: Tensor, number: Tensor, live: Tensor, turns: Tensor) -> list[Tensor]:
+    def take_best(number: Tensor, live: Tensor, turns: Tensor) -> list[Tensor]:
         top = live.reduce("ReduceMax", 2, keep=True)
         best = positions.where(live.equals(top), shape.take(2, 0).cast(INT32)).reduce("ReduceMin", 2, keep=True)
         is_best = positions.equals(best) & (top > -np.inf)

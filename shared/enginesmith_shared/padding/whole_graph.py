@@ -74,7 +74,10 @@ _COMPARING = ("NonMaxSuppression", "Unique")
 
 def _cut(tensor: Tensor, counts: dict[int, Tensor]) -> Tensor:
     for axis, count in counts.items():
-        tensor = tensor.narrow(axis, 0, count)
+        # TensorRT would compute the count of a small input on the host, and demand that input there as integers.
+        # It cannot do that through a scatter.
+        on_device = count.like([0]).put(count.like([0]), count)
+        tensor = tensor.narrow(axis, 0, on_device)
     return tensor
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from enginesmith_shared.errors import InputError
+from enginesmith_shared.errors import BuildError, InputError
 from enginesmith_shared.formats.signature import Check, Signature
 from enginesmith_shared.precisions import Precision
 from enginesmith_shared.rewrites.base import Context, Rewrite
@@ -52,11 +52,23 @@ def lower(
     if target:
         _tidy(model)
     for name, rewrite in _REWRITES.items():
-        if rewrite.applies(context) and rewrite.run(model, context):
+        if rewrite.applies(context) and _run(name, model, context):
             applied.append(name)
             if target:
                 _tidy(model)
     return Lowered(tuple(applied), tuple(context.notices), context.rows_from, tuple(context.checks))
+
+
+def _run(name: str, model: ir.Model, context: Context) -> bool:
+    try:
+        return _REWRITES[name].run(model, context)
+    except (AssertionError, AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise BuildError(
+            f"{name} could not rewrite the graph, in which a node's operands or attributes are not as ONNX defines "
+            f"them: {error!r}",
+            "onnx.checker.check_model with full_check=True names such a node; export the model again",
+            code="unsupported_operator",
+        ) from error
 
 
 def memory_cost(name: str) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import onnx_ir as ir
 
 from enginesmith_shared.graph.writer import Tensor
@@ -16,13 +18,9 @@ def _write(node: ir.Node, x: Tensor, indices: Tensor, wanted: Tensor | None = No
         (x.length(index + 2) - 1) * strides[index] + (kernel[index] - pads[index] - pads[index + count])
         for index in range(count)
     ]
-    volume, given = x.volume([0, 1]), x.volume(range(rank))
-    for side in sides:
-        volume *= side
-    unpooled = x.writer.full(volume, 0, x.dtype).put(indices.view(given), x.view(given)).view(x.shape(0, 2), *sides)
-    if wanted is None:
-        return [unpooled]
-    return [unpooled.op("Pad", wanted.like([0] * rank).concat(wanted - unpooled.shape()))]
+    shape, given = wanted or x.writer.sizes(x.shape(0, 2), *sides), x.volume(range(rank))
+    volume = functools.reduce(Tensor.__mul__, (shape.narrow(0, axis, axis + 1) for axis in range(rank)))
+    return [x.writer.full(volume, 0, x.dtype).put(indices.view(given), x.view(given)).view(shape)]
 
 
 rewrite = by_node(["MaxUnpool"], _write)

@@ -62,7 +62,7 @@ def _write(node: ir.Node, x: Tensor, boxes: Tensor, images: Tensor) -> list[Tens
     is_mean = node.attributes.get_string("mode", "avg") == "avg"
     combine, neutral = (Tensor.__add__, 0) if is_mean else (Tensor.maximum, -np.inf)
 
-    def add_sample(_: Tensor, number: Tensor, total: Tensor) -> list[Tensor]:
+    def add_sample(number: Tensor, total: Tensor) -> list[Tensor]:
         down = number // most_across
         (ys, has_row), (xs, has_column) = rows.sample(down), columns.sample(number - down * most_across)
         terms = (

@@ -52,7 +52,7 @@ def _one_for_each_row(indices: Tensor, axis: int, rank: int) -> Tensor | None:
 rewrite = by_node(
     ["ScatterElements"],
     _write,
-    when=lambda node: node.attributes.get_string("reduction", "none") != "none",
+    when=lambda node: node.attributes.get_string("reduction") in _OPERATORS,
     applies=for_rtx,
     memory="about four copies of the updates, and twice that where each element has an index of its own",
 )

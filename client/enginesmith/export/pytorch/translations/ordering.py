@@ -84,7 +84,7 @@ def _search_sorted(
     dtype = values.dtype if values.dtype.is_floating_point() else edges.dtype
     table = edges.cast(dtype).view(groups, length)
     sought = values.cast(dtype).view(groups, values.op("Size", dtype=INT64).reshape(1) // groups.maximum(1))
-    steps, size = doublings(length + 1), length.cast(INT32)
+    steps, size = doublings(length + 1).cast(INT32), length.cast(INT32)
     strides = size.like(2 ** np.arange(30))
 
     def advance(number: Tensor, found: Tensor) -> list[Tensor]:
@@ -93,7 +93,7 @@ def _search_sorted(
         is_past = ~(edge > sought) if right or side == "right" else ~((edge > sought) | edge.equals(sought))
         return [further.where(is_past & ~(further > size), found)]
 
-    (found,) = edges.writer.loop([edges.writer.full(sought.shape())], advance, times=steps)
+    (found,) = edges.writer.repeat(steps, [edges.writer.full(sought.shape())], advance)
     return found.view(values.shape()).cast(INT32 if out_int32 else INT64)
 
 
