@@ -1,5 +1,6 @@
 """Each rewrite against ONNX Runtime on the graph as it was, and through TensorRT's real builder."""
 
+import json
 import multiprocessing
 
 import numpy as np
@@ -10,9 +11,11 @@ from hypothesis import strategies as st
 from enginesmith_runtime.ort.simulation import open_graph
 from enginesmith_runtime.session import visible_outputs
 from enginesmith_shared.analysis.support.check import check_support
+from enginesmith_shared.errors import BuildError
 from enginesmith_shared.formats.graph_signature import declared_shape, output_spec
 from enginesmith_shared.formats.signature import InputSpec, Range, Signature
 from enginesmith_shared.formats.stamp import Stamp, write_stamp
+from enginesmith_shared.rewrites import lowering
 from enginesmith_shared.rewrites.lowering import lower
 from enginesmith_shared.targets import Target
 from tests.building.helpers import build, needs_rtx, save
@@ -115,3 +118,21 @@ def in_child():
 @pytest.mark.parametrize("name", GRAPHS)
 def test_it_builds(name, tmp_path, in_child):
     in_child(build_for_rtx, name, tmp_path)
+
+
+def test_inspect_says_what_a_rewrite_costs(cli, tmp_path):
+    model, signature = load(GRAPHS["a sort with largest=0"])
+    write_stamp(model.metadata_props, Stamp(**dict(signature), model_id="0" * 64))
+    command = ["inspect", save(tmp_path, model).onnx, "--arch-spec", "rtx"]
+    assert "long_top_k needs about" in cli(*command).stdout
+    found = json.loads(cli(*command, "--json").stdout)
+    assert 1 < found["rewritten_memory"]["peak"] / found["memory"]["max"]["peak"] < 12
+
+
+@needs_rtx
+def test_a_warning_of_an_invalid_profile_fails_the_build(tmp_path, monkeypatch):
+    monkeypatch.delitem(lowering._REWRITES, "long_top_k")
+    model, signature = load(GRAPHS["a sort with largest=0"])
+    write_stamp(model.metadata_props, Stamp(**dict(signature), model_id="0" * 64))
+    with pytest.raises(BuildError, match=r"would fail within its range.*kMAX"):
+        build(save(tmp_path, model), "rtx")

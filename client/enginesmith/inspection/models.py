@@ -22,6 +22,7 @@ from enginesmith_shared.formats.onnx_files import OnnxFile, load_onnx
 from enginesmith_shared.formats.signature import OutputSpec, Range, Signature
 from enginesmith_shared.formats.stamp import STAMP_KEY
 from enginesmith_shared.precisions import Precision
+from enginesmith_shared.rewrites.lowering import memory_cost
 from enginesmith_shared.system.files import StrPath
 from enginesmith_shared.targets import Target
 
@@ -48,6 +49,8 @@ def inspect_model(
         support = check_support(file.model, target, precision, signature)
         verdict = ask_parser(support)
         fields |= {"unsupported": verdict.findings, "checked_by": verdict.checked_by, "rewrites": support.rewrites}
+        if signature and any(map(memory_cost, support.rewrites)):
+            fields["rewritten_memory"] = Planner(support.model, precision, target.backend).use_at(signature, "max")
         notices += verdict.notices
     return Inspection.model_validate(
         {"target": target and str(target), "precision": precision, "notices": notices, **fields}

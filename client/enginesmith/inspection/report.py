@@ -75,6 +75,8 @@ class Inspection(Record):
     notices: tuple[str, ...] = ()
     rewrites: tuple[str, ...] = ()
     """Those that a build for the target applies, or that the bundle's build applied."""
+    rewritten_memory: MemoryUse | None = None
+    """At max, for the graph as those rewrites leave it, where any of them costs memory."""
     options: dict[str, Any] = Field(default_factory=dict)
     """A bundle's build options."""
 

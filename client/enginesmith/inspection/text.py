@@ -119,6 +119,9 @@ def _build(report: Inspection) -> Iterator[str]:
     if report.rewrites:
         yield one_line(f"Rewrites: {', '.join(report.rewrites)}.")
         yield from (f"  {name} needs {cost}." for name in report.rewrites if (cost := memory_cost(name)))
+    if report.rewritten_memory and report.memory:
+        after, before = format_bytes(report.rewritten_memory.peak), format_bytes(report.memory["max"].peak)
+        yield f"With them the estimated peak at max is {after}, in place of {before}."
 
 
 def _support(report: Inspection) -> Iterator[str]:

@@ -13,7 +13,8 @@ from enginesmith_shared.graph.writer import BOOL, FLOAT, INT32, INT64, OPSET, Te
 from enginesmith_shared.rewrites.base import Context, Rewrite, for_tensorrt
 from enginesmith_shared.rewrites.by_node import typed_nodes
 
-_NARROW = frozenset(ir.DataType[name] for name in ("UINT8", "INT8", "UINT16", "INT16"))
+_BYTES = frozenset({ir.DataType.UINT8, ir.DataType.INT8})
+_NARROW = _BYTES | {ir.DataType.UINT16, ir.DataType.INT16}
 _OVERFLOWING = ("Abs", "Add", "BitShift", "BitwiseNot", "Div", "Mul", "Neg", "Pow", "ScatterElements", "Sub")
 _NOT_ON_BOOLS = ("ReduceMax", "ReduceMin", "Pad", "Trilu")
 _QUANTISING = ("QuantizeLinear", "DequantizeLinear")
@@ -56,8 +57,8 @@ def _to_widen(model: ir.Model) -> list[ir.Value]:
 
     def is_taken(value: ir.Value) -> bool:
         others = (each for node in nodes[value] for each in (*inputs_of(node), *node.outputs) if each is not value)
-        is_edge = value.is_graph_input() or (value.is_graph_output() and not value.uses())
-        only_cast = all(op_of(node) == "Cast" for node in nodes[value])
+        is_edge = value.producer() is None or (value.is_graph_output() and not value.uses())
+        only_cast = value.dtype in _BYTES and all(op_of(node) == "Cast" for node in nodes[value])
         return (
             is_edge and only_cast and all(each.dtype is not None and each.dtype.is_floating_point() for each in others)
         )

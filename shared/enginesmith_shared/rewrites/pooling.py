@@ -1,4 +1,4 @@
-"""Writes pooling that has a dilation, or that gives indices, as a gather of its windows along each axis in turn."""
+"""Writes pooling that TensorRT lacks, such as one with a dilation or indices, as a gather of its windows."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from enginesmith_shared.graph.walk import is_read
+from enginesmith_shared.graph.walk import inputs_of, is_read
 from enginesmith_shared.graph.windows import Windows, window_maxima
 from enginesmith_shared.graph.writer import INT32, Tensor
 from enginesmith_shared.rewrites.by_node import by_node
@@ -38,6 +38,11 @@ def _windows(node: ir.Node, x: Tensor) -> Iterator[Windows]:
         yield Windows(index + 2, places.clamp(0, end - 1), *(each.spread(0, count - index - 1) for each in masks))
 
 
+def _is_lacking(node: ir.Node) -> bool:
+    is_dilated, power = max(node.attributes.get_ints("dilations", [1])) > 1, node.attributes.get_int("p", 2)
+    return is_dilated or power > 2 or inputs_of(node)[0].dtype == INT32 or any(map(is_read, node.outputs[1:]))
+
+
 def _write(node: ir.Node, x: Tensor) -> list[Tensor]:
     if node.op_type == "MaxPool":
         rank = x.rank
@@ -57,6 +62,6 @@ def _write(node: ir.Node, x: Tensor) -> list[Tensor]:
 rewrite = by_node(
     ["AveragePool", "LpPool", "MaxPool"],
     _write,
-    when=lambda node: max(node.attributes.get_ints("dilations", [1])) > 1 or any(map(is_read, node.outputs[1:])),
+    when=_is_lacking,
     memory="its input times the kernel's side over the stride, and twice that with indices",
 )
