@@ -223,6 +223,10 @@ GRAPHS = {
         "s = Gather<axis=1>(kept, zero) m = Less(s, two) y = Compress<axis=0>(kept, m)", constants={"two": f32(2)}
     ),
     "a mask, then a concatenation": masked("y = Concat<axis=0>(kept, x, kept)"),
+    "two concatenations, and their length as a sum": masked(
+        """a = Concat<axis=0>(kept, x) b = Concat<axis=0>(x, kept) n = Shape<end=1>(kept) m = Shape<end=1>(x)
+        both = Add(n, m) size = Concat<axis=0>(both, one) c = Expand(none, size) y = Sum(a, b, c)"""
+    ),
     "a mask, then a slice": masked("y = Slice(kept, one, five, axis)"),
     "a mask, then its last rows backwards": masked(
         "y = Slice(kept, a, b, axis, a)", constants={"a": i64([-2]), "b": i64([-9])}

@@ -21,6 +21,7 @@ CASES = {
         "y = x.clone()\ny[x[:, 0] > 0] = 0\n"
         "return kept[kept[:, 2].argsort()] - kept.mean(0), best, both, y"
     ),
+    "rows that cannot be none": Case(KEPT + "rows = torch.cat([kept, x])\nreturn rows.sum(0) if len(rows) else x"),
     "order": Case(
         "edges = x[:, 0].sort(stable=True).values\n"
         "return (x.argsort(dim=0, stable=True, descending=True), x.median(), x.median(0).values, x.kthvalue(2).values,"

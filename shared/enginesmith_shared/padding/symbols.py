@@ -7,23 +7,15 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 import onnx_ir as ir
-from onnx_shape_inference import ShapeInferenceContext
+import sympy
 
 from enginesmith_shared.analysis.dispatch import shape_fn
+from enginesmith_shared.analysis.shapes.dims import Expr, to_expr
+from enginesmith_shared.analysis.shapes.inference import ShortVectorContext
 from enginesmith_shared.graph.walk import SHAPE_READERS, inputs_of, op_of, operands, opset_of
 from enginesmith_shared.padding.resizing import RESIZINGS, resized_axis
 from enginesmith_shared.padding.rows import PaddingShows, shape_of
 from enginesmith_shared.padding.selections import SELECTIONS, selected_axes
-
-_LONGEST_SHAPE = 8
-
-
-class _Context(ShapeInferenceContext):
-    """Follows the values of short vectors alone, so that no weight is read."""
-
-    def get_symbolic_value(self, value: ir.Value) -> list[int | ir.SymbolicDim] | None:
-        is_short = value.shape is not None and len(value.shape) < 2 and value.shape.is_static()
-        return super().get_symbolic_value(value) if is_short and sum(value.shape.numpy()) <= _LONGEST_SHAPE else None  # type: ignore[union-attr]
 
 
 class RowSymbols:
@@ -32,8 +24,10 @@ class RowSymbols:
     def __init__(self, model: ir.Model) -> None:
         self.sources: dict[ir.Node, dict[int, int]] = {}
         """The nodes that give a number of rows, each with the axis that holds them in its outputs."""
-        self._context = _Context({**model.opset_imports, "": opset_of(model)}, policy="override")
+        self._context = ShortVectorContext({**model.opset_imports, "": opset_of(model)}, policy="override")
         self._rows: set[str] = set()
+        self._sums: dict[Expr, ir.SymbolicDim] = {}
+        """The symbols of concatenations, by their length. An exporter computes that as a sum, and not by its name."""
         self._known: set[str] = set()
         self._unnamed = 0
         self._counts: set[ir.Value] = set()
@@ -60,6 +54,8 @@ class RowSymbols:
             value.type = value_type or value.type
             if not meets_rows and not axes:
                 value.shape = self._better(shape, value.shape)
+            elif self._sums and value.shape is not None:
+                value.shape = ir.Shape([self._sums.get(self._as_sum([dim]), dim) for dim in value.shape])
         if axes:
             self._add_rows(node, axes)
         elif meets_rows and any(not self._is_known(value) for value in node.outputs if value.name):
@@ -92,6 +88,8 @@ class RowSymbols:
                 map(str, self._context.get_symbolic_value(inputs_of(node)[1]) or ())
             ) == [str(size)]:
                 symbol = ir.SymbolicDim(str(size))
+        elif node.op_type == "Concat":
+            symbol = self._sums.setdefault(self._as_sum(shape_of(each)[axes[0]] for each in inputs_of(node)), symbol)
         self._rows.add(str(symbol))
         self.sources[node] = axes
         is_flat = node.op_type in ("Compress", "Unique") and "axis" not in node.attributes
@@ -105,6 +103,14 @@ class RowSymbols:
             if length is None and self._has_rows(data):
                 raise PaddingShows(node)
             node.outputs[2].shape = ir.Shape([length])
+
+    def _as_sum(self, dims: Iterable[int | ir.SymbolicDim]) -> Expr:
+        """In terms of sizes that are not themselves concatenations."""
+        try:
+            total = sympy.Add(*map(to_expr, dims))
+        except ValueError:
+            return sympy.Dummy()
+        return total.xreplace({to_expr(symbol): length for length, symbol in self._sums.items()})
 
     def _better(self, declared: ir.Shape | None, inferred: ir.Shape | None) -> ir.Shape | None:
         if declared is None or inferred is None or len(declared) != len(inferred):

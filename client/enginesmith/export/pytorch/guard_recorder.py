@@ -63,7 +63,7 @@ class GuardRecorder:
         theirs = [key for key, ours in self.symbols.items() if ours.name == symbol]
         return bool(theirs and self._environment and self._environment.is_constant(theirs[0]))
 
-    def assume_some_rows(self, condition: Any) -> bool | None:
+    def assume_some_rows(self, condition: Any, counts: Sequence[Any]) -> bool | None:
         """The truth of a condition of the model's that is the same for all counts above zero. None for any other."""
         frames = list(source_lines.frames_from(inspect.currentframe()))[1:]
         asker = next(frame for frame in frames if not frame.f_code.co_filename.endswith(private.GUARD_MACHINERY))
@@ -71,7 +71,9 @@ class GuardRecorder:
         truth = condition.xreplace(positive)
         if truth not in (sympy.true, sympy.false) or not source_lines.line_of(asker).is_model_code:
             return None
-        self.empty_tests[source_lines.line_of(asker), asker.f_lasti] = None
+        # A count plus a free size is zero only where that axis is empty, and the probes of sizes go there.
+        if condition.xreplace(positive | dict.fromkeys(counts, sympy.S.Zero)) != truth:
+            self.empty_tests[source_lines.line_of(asker), asker.f_lasti] = None
         return bool(truth)
 
     def _record(self, condition: Any) -> None:

@@ -125,15 +125,15 @@ def add_to_translation(nodes: Sequence[Any]) -> None:
     recorder.nodes.extend(nodes)
 
 
-def deciding_with(decide: Callable[[Any], bool | None]) -> AbstractContextManager[object]:
-    """Let `decide(condition)` settle a condition that PyTorch cannot, since it is on counts of selected rows."""
+def deciding_with(decide: Callable[[Any, Sequence[Any]], bool | None]) -> AbstractContextManager[object]:
+    """Let `decide(condition, counts)` settle a condition on counts of selected rows, which PyTorch cannot."""
     original: Any = torch.SymBool.__bool__
 
     def truth(self: torch.SymBool) -> bool:
         counts = list(free_unbacked_symbols(self))
         if counts and all(self.node.shape_env.var_to_range[each].lower >= 0 for each in counts):
             is_known = statically_known_true(self) or statically_known_true(torch.sym_not(self))
-            if not is_known and (decided := decide(self.node.expr)) is not None:
+            if not is_known and (decided := decide(self.node.expr, counts)) is not None:
                 return decided
         return bool(original(self))
 

@@ -74,7 +74,7 @@ def declared_inputs(model: ir.Model) -> dict[str, tuple[int | str, ...]]:
     }
 
 
-class _Context(ShapeInferenceContext):
+class ShortVectorContext(ShapeInferenceContext):
     """Follows the values of short vectors alone, so that no weight is read, and no matrix taken for a list."""
 
     def get_symbolic_value(self, value: ir.Value) -> list[int | ir.SymbolicDim] | None:
@@ -114,7 +114,7 @@ class Inference:
         self._declared_sizes = {}
         for value in self._declared:
             value.shape, value.type, value.const_value = None, None, None
-        ctx = _Context({**self.model.opset_imports, "": opset_of(self.model)}, policy="override")
+        ctx = ShortVectorContext({**self.model.opset_imports, "": opset_of(self.model)}, policy="override")
         ctx.reserve_symbol_names(self._symbols)
         for value in graph_inputs(self.model):
             self._feed(ctx, value, inputs.get(str(value.name)), (values or {}).get(str(value.name)))
@@ -137,7 +137,7 @@ class Inference:
         return isinstance(value.type, ir.TensorType) and shape is not None and all(axis is not None for axis in shape)
 
     def _feed(
-        self, ctx: _Context, value: ir.Value, shape: Sequence[int | str] | None, content: Sequence[int] | None
+        self, ctx: ShortVectorContext, value: ir.Value, shape: Sequence[int | str] | None, content: Sequence[int] | None
     ) -> None:
         declared, value.type = self._declared[value]
         if shape is None:
@@ -150,7 +150,7 @@ class Inference:
         if content is not None:
             ctx.set_symbolic_value(value, list(content))
 
-    def _infer_graph(self, ctx: _Context, graph: ir.Graph) -> None:
+    def _infer_graph(self, ctx: ShortVectorContext, graph: ir.Graph) -> None:
         for node in graph:
             for body in subgraphs(node):
                 self._enter(ctx, node, body)
@@ -164,7 +164,7 @@ class Inference:
                 if value.name and not self._is_sized(value):
                     self.causes[value] = self._cause(node, failure)
 
-    def _infer_node(self, ctx: _Context, node: ir.Node) -> str | None:
+    def _infer_node(self, ctx: ShortVectorContext, node: ir.Node) -> str | None:
         """Returns what went wrong, if anything did."""
         fn = shape_fn(node.domain, node.op_type, opset_of(self.model, node.domain))
         try:
@@ -204,7 +204,7 @@ class Inference:
         for value, inferred in zip(node.outputs, call.outputs, strict=True):
             value.shape, value.type = inferred.shape, inferred.type
 
-    def _restore_declared(self, ctx: _Context, value: ir.Value) -> None:
+    def _restore_declared(self, ctx: ShortVectorContext, value: ir.Value) -> None:
         """Fall back on what the file says, at this run's sizes."""
         shape, declared_type = self._declared[value]
         value.type = value.type or declared_type
@@ -223,7 +223,7 @@ class Inference:
         if shape is not None:
             value.shape = ir.Shape(map(axis, shape))
 
-    def _enter(self, ctx: _Context, node: ir.Node, body: ir.Graph) -> None:
+    def _enter(self, ctx: ShortVectorContext, node: ir.Node, body: ir.Graph) -> None:
         """Give the inputs of a subgraph their shapes.
 
         A loop's state has the shape that it starts with, unless the body declares that it varies.
@@ -257,7 +257,7 @@ class Inference:
         return UnknownShapeCause("unknown", f"{node_ref(node)}: {failure or 'its size could not be worked out'}")
 
 
-def _forget_long_expressions(ctx: _Context, value: ir.Value) -> None:
+def _forget_long_expressions(ctx: ShortVectorContext, value: ir.Value) -> None:
     """Replace very long size expressions with new symbols.
 
     Crops of crops double an expression each time, and nobody could read the result. Plans use numbers alone.
