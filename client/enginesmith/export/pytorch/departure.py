@@ -83,6 +83,8 @@ class _Comparing(torch.fx.Interpreter):
             return super().run_node(node)
         if "assert" in str(node.target) or "constrain_range" in str(node.target):
             return None
+        if "onnx_symbolic" in str(node.target):  # a sparse layer's node, which outside a trace gives only zeros
+            raise StopIteration
         target: Any = node.target
         operands = self.fetch_args_kwargs_from_env(node)
         before = _each_tensor(operands, torch.clone) if private.edits_in_place(target) else operands
