@@ -142,7 +142,7 @@ def test_a_bundle_answers_as_its_model_does(cli, report, tmp_path, target):
 def test_the_real_parser_adds_what_the_tables_lack(report, tmp_path):
     pytest.importorskip("tensorrt_rtx")
     text = """g (float[N, 1, 4, 4] x) => (float[?, ?, ?, ?] y, float[N, 1] z) {
-        y = LpPool<p=3, kernel_shape=[2, 2]>(x)
+        y = LpNormalization<p=3>(x)
         z = Det(x)
     }"""
     model = parse_model(text)
@@ -150,7 +150,7 @@ def test_the_real_parser_adds_what_the_tables_lack(report, tmp_path):
     found = report(save_stamped(model, tmp_path / "m.onnx", N="1..4"), "--arch-spec", "rtx")
     from_table, from_parser = found["unsupported"]
     assert found["checked_by"].startswith("TensorRT for RTX") and from_table["node"]["op_type"] == "Det"
-    assert from_parser["node"] == {"name": "LpPool_0", "op_type": "LpPool", "module": "neck.pool"}
+    assert from_parser["node"] == {"name": "LpNormalization_0", "op_type": "LpNormalization", "module": "neck.pool"}
     assert "L1 and L2" in from_parser["problem"] and from_parser["remedy"]
 
 

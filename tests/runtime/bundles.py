@@ -48,9 +48,17 @@ def scaling(*profiles, **fields):
 
 
 def reshaping():
-    """The values of `shape` set the output's shape, and `seen` is a shape tensor itself."""
+    """The values of `shape` set the output's shape, and `seen` is a shape tensor itself. All in range can run."""
     text = """g (float[12] x, int64[2] shape) => (float[A, B] y, int64[2] seen) {
-        y = Reshape(x, shape)
+        three = Constant<value_ints=[3]>()
+        zero = Constant<value_ints=[0]>()
+        one = Constant<value_ints=[1]>()
+        rows = Gather(shape, zero)
+        columns = Gather(shape, one)
+        count = Mul(rows, columns)
+        repeated = Tile(x, three)
+        enough = Slice(repeated, zero, count)
+        y = Reshape(enough, shape)
         seen = Shape(y)
     }"""
     return make_model(text, {}, inputs={"shape": {"values": ValueRange(min=(2, 2), opt=(3, 4), max=(6, 6))}})
