@@ -13,7 +13,8 @@ import onnx_ir as ir
 
 from benchmarks.measure import Row, alternate, seconds
 from enginesmith.analysis import inspect
-from enginesmith_shared.formats.signature import InputSpec, OutputSpec, Range
+from enginesmith_shared.formats.ranges import Range
+from enginesmith_shared.formats.signature import InputSpec, OutputSpec
 from enginesmith_shared.formats.stamp import Stamp, write_stamp
 from enginesmith_shared.system.sizes import format_bytes
 

@@ -14,7 +14,8 @@ import numpy as np
 from enginesmith_runtime.runner import DeviceArray, Feeds
 from enginesmith_shared.errors import InputError, InvalidShapeError, InvalidValueError
 from enginesmith_shared.formats.npz import Array
-from enginesmith_shared.formats.signature import InputSpec, Signature, ValueRange, input_index
+from enginesmith_shared.formats.ranges import ValueRange
+from enginesmith_shared.formats.signature import InputSpec, Signature, input_index
 
 Download = Callable[[DeviceArray], Array]
 _REMEMBERED_SHAPES = 4096

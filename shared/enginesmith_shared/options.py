@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, get_origin
+from typing import Annotated, Any, Literal, get_origin
 
 from pydantic import Field, ValidationError
 
@@ -49,6 +49,9 @@ class BuildOptions(Record):
     ]
     precision: Annotated[Precision, Option(f"One of {', '.join(PRECISIONS)}.", "P", parse=parse_precision)] = "fp32"
     keep_fp32: Annotated[tuple[str, ...], Option("Keep the nodes that match this in fp32. Repeatable.", "PATTERN")] = ()
+    io_precision: Annotated[
+        Literal["fp32", "fp16"], Option("With fp16, float inputs, outputs and state are fp16 too.", "P")
+    ] = "fp32"
     benchmark: Annotated[bool, Option("Time the engine on every sample.", changes_engine=False)] = True
     profile_layers: Annotated[bool, Option("Time each layer.", changes_engine=False)] = True
     keep_onnx: Annotated[bool, Option("Add the graph that the builder was given.", changes_engine=False)] = False

@@ -10,7 +10,7 @@ from enginesmith.analysis import inspect
 from enginesmith.inspection.declared import in_python
 from enginesmith_shared.analysis.memory.plan import plan_memory
 from enginesmith_shared.formats.onnx_files import save_onnx
-from enginesmith_shared.formats.signature import Step
+from enginesmith_shared.formats.ranges import Step
 from enginesmith_shared.options import BuildOptions
 from enginesmith_worker.jobs.build.bundle import build_bundle
 from enginesmith_worker.jobs.build.request import BuildRequest

@@ -5,7 +5,7 @@ from enginesmith import InputError
 from enginesmith_shared.analysis.dispatch import register_memory_fn
 from enginesmith_shared.analysis.memory.plan import estimate_memory, plan_memory, try_plan_memory
 from enginesmith_shared.formats.manifest import MemoryFigures
-from enginesmith_shared.formats.signature import Step, ValueRange
+from enginesmith_shared.formats.ranges import Step, ValueRange
 from enginesmith_shared.options import BuildOptions
 from enginesmith_worker.jobs.build.bundle import build_bundle
 from enginesmith_worker.jobs.build.request import BuildRequest

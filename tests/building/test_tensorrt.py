@@ -8,7 +8,7 @@ import pytest
 
 from enginesmith_runtime.devices import Gpu
 from enginesmith_shared.errors import BuildError, InputError
-from enginesmith_shared.formats.signature import Range, ValueRange
+from enginesmith_shared.formats.ranges import Range, ValueRange
 from enginesmith_shared.options import OPTIONS
 from enginesmith_worker.builders import local_targets
 from enginesmith_worker.builders.trt import builder

@@ -9,7 +9,8 @@ import onnxruntime
 import pytest
 
 from enginesmith import Engine
-from enginesmith_shared.formats.signature import Check, Step, ValueRange
+from enginesmith_shared.formats.ranges import Step, ValueRange
+from enginesmith_shared.formats.signature import Check
 from tests.cpp.bundles import gives, packed, profile, takes
 from tests.cpp.native import NativeEngine
 from tests.cpp.parity import same_refusal, same_result

@@ -5,7 +5,7 @@ import pytest
 
 from enginesmith_runtime.devices import platform_name
 from enginesmith_shared.formats.manifest import BuiltBy
-from enginesmith_shared.formats.signature import ValueRange
+from enginesmith_shared.formats.ranges import ValueRange
 from tests.cpp.bundles import gives, packed, profile, takes
 from tests.cpp.native import Refusal
 

@@ -16,8 +16,9 @@ from enginesmith import InputError, prepare
 from enginesmith.export.checking import probe_inputs as probes
 from enginesmith.export.checking.guards import Guard, evaluate, violations
 from enginesmith.export.pytorch import private
+from enginesmith_shared.formats.ranges import Range, Step
 from enginesmith_shared.formats.samples import Sample
-from enginesmith_shared.formats.signature import InputSpec, Range, Signature, Step
+from enginesmith_shared.formats.signature import InputSpec, Signature
 
 N, M = sympy.symbols("N M", integer=True)
 

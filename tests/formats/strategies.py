@@ -1,6 +1,7 @@
 from hypothesis import strategies as st
 
-from enginesmith_shared.formats.signature import InputSpec, OutputSpec, Range, Step
+from enginesmith_shared.formats.ranges import Range, Step
+from enginesmith_shared.formats.signature import InputSpec, OutputSpec
 from enginesmith_shared.formats.stamp import Stamp
 
 symbols = st.from_regex(r"[A-Za-z_][A-Za-z0-9_]{0,5}", fullmatch=True)

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from enginesmith.export.ranges.grammar import DynamicDim, parse_dynamic_dim, resolve_dims
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.formats.signature import MAX_SIZE, Range
+from enginesmith_shared.formats.ranges import MAX_SIZE, Range
 from tests.formats.strategies import ranges, symbols
 
 SHAPES = {"features": (100, 4), "coords": (100, 4), "gain": ()}

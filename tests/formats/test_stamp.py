@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 
 from enginesmith_shared.errors import FormatVersionError, InputError, InvalidShapeError
-from enginesmith_shared.formats.signature import InputSpec, Range, Signature, Step
+from enginesmith_shared.formats.ranges import Range, Step
+from enginesmith_shared.formats.signature import InputSpec, Signature
 from enginesmith_shared.formats.stamp import STAMP_KEY, read_stamp, write_stamp
 from tests.formats.strategies import stamps
 from tests.support.models import parse_model
@@ -42,7 +43,7 @@ def test_only_a_pinned_axis_is_stamped_with_an_opt(stamp):
 
 def test_a_newer_stamp_says_to_upgrade():
     with pytest.raises(FormatVersionError, match="upgrade"):
-        read_stamp({STAMP_KEY: '{"format_version": 2, "inputs": "of another form"}'})
+        read_stamp({STAMP_KEY: '{"format_version": 3, "inputs": "of another form"}'})
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"format_version": 1}'])

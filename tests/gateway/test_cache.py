@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from enginesmith_shared.formats.signature import Range
+from enginesmith_shared.formats.ranges import Range
 from enginesmith_shared.protocol.specs import BuildSpec
 from tests.gateway.harness import damage, ok, on_both_databases, on_both_stores, refused
 from tests.support.models import point_inputs, prepare_points

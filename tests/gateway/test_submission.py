@@ -8,7 +8,7 @@ import pytest
 
 from enginesmith_server.preflight import check, reader_process
 from enginesmith_shared.formats.onnx_files import save_onnx
-from enginesmith_shared.formats.signature import Range
+from enginesmith_shared.formats.ranges import Range
 from tests.gateway.harness import ok, on_both_databases, on_both_stores, refused
 from tests.support.models import parse_model, point_inputs, prepare_points
 

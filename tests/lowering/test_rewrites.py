@@ -13,7 +13,8 @@ from enginesmith_runtime.session import visible_outputs
 from enginesmith_shared.analysis.support.check import check_support
 from enginesmith_shared.errors import BuildError
 from enginesmith_shared.formats.graph_signature import declared_shape, output_spec
-from enginesmith_shared.formats.signature import InputSpec, Range, Signature
+from enginesmith_shared.formats.ranges import Range
+from enginesmith_shared.formats.signature import InputSpec, Signature
 from enginesmith_shared.formats.stamp import Stamp, write_stamp
 from enginesmith_shared.rewrites import lowering
 from enginesmith_shared.rewrites.lowering import lower

@@ -9,7 +9,8 @@ from enginesmith_shared.formats.bundle import write_bundle
 from enginesmith_shared.formats.graph_signature import declared_shape, dtype_name, output_spec
 from enginesmith_shared.formats.manifest import BuiltBy, Manifest
 from enginesmith_shared.formats.onnx_files import save_onnx
-from enginesmith_shared.formats.signature import Check, InputSpec, OutputSpec, Range, Signature, ValueRange
+from enginesmith_shared.formats.ranges import Range, ValueRange
+from enginesmith_shared.formats.signature import Check, InputSpec, OutputSpec, Signature
 from tests.support.models import parse_model
 
 

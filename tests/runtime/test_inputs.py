@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from enginesmith import Engine, InputError, InvalidShapeError
 from enginesmith_shared.errors import InvalidValueError
-from enginesmith_shared.formats.signature import Step
+from enginesmith_shared.formats.ranges import Step
 from tests.runtime.bundles import make_model, pack, reshaping, scaling
 from tests.support.models import point_inputs
 

@@ -8,9 +8,10 @@ import onnx.parser
 import onnx_ir as ir
 
 from enginesmith_shared.formats.onnx_files import save_onnx
+from enginesmith_shared.formats.ranges import Range
 from enginesmith_shared.formats.reference import Reference, ReferenceSample, write_reference
 from enginesmith_shared.formats.samples import Sample, write_samples
-from enginesmith_shared.formats.signature import InputSpec, OutputSpec, Range
+from enginesmith_shared.formats.signature import InputSpec, OutputSpec
 from enginesmith_shared.formats.stamp import Stamp, write_stamp
 
 

@@ -10,8 +10,9 @@ import onnx_ir as ir
 
 from enginesmith_shared.formats.npz import Arrays, digest_arrays
 from enginesmith_shared.formats.onnx_files import save_onnx
+from enginesmith_shared.formats.ranges import Range
 from enginesmith_shared.formats.samples import EXAMPLE, Sample, write_samples
-from enginesmith_shared.formats.signature import InputSpec, OutputSpec, Range
+from enginesmith_shared.formats.signature import InputSpec, OutputSpec
 from enginesmith_shared.formats.stamp import Stamp, write_stamp
 
 MAX_ROWS = 256

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 
 from enginesmith.inspection.report import MemoryBudget
 from enginesmith_shared.formats.analysis import MemoryPlan
-from enginesmith_shared.formats.signature import Signature, Step
+from enginesmith_shared.formats.ranges import Step
+from enginesmith_shared.formats.signature import Signature
 
 Sizes = dict[str, int]
 

@@ -9,7 +9,7 @@ import sympy
 from sympy.printing.str import StrPrinter
 
 from enginesmith_shared.analysis.shapes.dims import Expr
-from enginesmith_shared.formats.signature import Range
+from enginesmith_shared.formats.ranges import Range
 
 
 def spell(expr: Expr, ranges: Mapping[str, Range]) -> int | str:

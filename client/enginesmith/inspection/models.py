@@ -19,7 +19,8 @@ from enginesmith_shared.errors import InputError
 from enginesmith_shared.formats.analysis import RANGE_POINTS
 from enginesmith_shared.formats.graph_signature import declared_shape, graph_inputs, resolve_model
 from enginesmith_shared.formats.onnx_files import OnnxFile, load_onnx
-from enginesmith_shared.formats.signature import OutputSpec, Range, Signature
+from enginesmith_shared.formats.ranges import Range
+from enginesmith_shared.formats.signature import OutputSpec, Signature
 from enginesmith_shared.formats.stamp import STAMP_KEY
 from enginesmith_shared.precisions import Precision
 from enginesmith_shared.rewrites.lowering import memory_cost

@@ -9,8 +9,9 @@ from pydantic import Field
 
 from enginesmith_shared.formats.analysis import Finding, MemoryUse, RangePoint, UnsizedTensor
 from enginesmith_shared.formats.manifest import MemoryFigures
+from enginesmith_shared.formats.ranges import Range, Step
 from enginesmith_shared.formats.records import Record
-from enginesmith_shared.formats.signature import Range, Signature, Step
+from enginesmith_shared.formats.signature import Signature
 from enginesmith_shared.precisions import Precision
 
 

@@ -9,7 +9,7 @@ from pydantic import Field
 from enginesmith_shared.backends import Backend
 from enginesmith_shared.formats.analysis import MemoryPlan
 from enginesmith_shared.formats.records import Record
-from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.formats.signature import StoredSignature
 from enginesmith_shared.precisions import Precision
 
 MANIFEST = "manifest.json"
@@ -60,8 +60,7 @@ class Member(Record):
     size: int = Field(ge=0)
 
 
-class Manifest(Signature):
-    format_version: int = 1
+class Manifest(StoredSignature):
     model_id: str
     target: str
     precision: Precision

@@ -34,12 +34,12 @@ def require_known_version(found: int, known: int, source: str) -> None:
 
 
 def parse_record(kind: type[R], text: str | bytes, source: str, remedy: str) -> R:
-    """Read `text` as `kind`. Where `kind` has a `format_version`, its default is the newest one known."""
+    """Read `text` as `kind`. Where `kind` has a `format_version`, one that this release does not know is refused."""
     try:
         data = json.loads(text)
-        version = kind.model_fields.get("format_version")
-        if version and isinstance(data, dict) and isinstance(data.get("format_version"), int):
-            require_known_version(data["format_version"], version.default, source)
+        is_versioned = "format_version" in kind.model_fields
+        if is_versioned and isinstance(data, dict) and isinstance(data.get("format_version"), int):
+            require_known_version(data["format_version"], max(FORMAT_VERSIONS), source)
         return kind.model_validate(data)
     except ValidationError as error:
         first = error.errors()[0]

@@ -8,59 +8,11 @@ from typing import Literal, TypeVar
 from pydantic import Field, model_validator
 
 from enginesmith_shared.errors import InputError, InvalidShapeError, did_you_mean
+from enginesmith_shared.formats.ranges import MAX_SIZE, Range, Relation, Step, ValueRange
 from enginesmith_shared.formats.records import Record
 
 Shapes = Mapping[str, Sequence[int]]
-MAX_SIZE = 2**31 - 1
-
-
-class Range(Record):
-    """The sizes one symbol may take. `opt` is set only where the user pinned the tuned size."""
-
-    min: int = Field(ge=0)
-    opt: int | None = None
-    max: int = Field(le=MAX_SIZE)
-
-    @model_validator(mode="after")
-    def _ordered(self) -> Range:
-        if not self.min <= (self.min if self.opt is None else self.opt) <= self.max:
-            raise ValueError(f"the range {self} is not ordered")
-        return self
-
-    def __contains__(self, size: int) -> bool:
-        return self.min <= size <= self.max
-
-    def __str__(self) -> str:
-        return "..".join(str(size) for size in (self.min, self.opt, self.max) if size is not None)
-
-
-class Step(Record):
-    """Only sizes that leave one of `remainders` when divided by `step` can run."""
-
-    step: int = Field(default=1, ge=1)
-    remainders: tuple[int, ...] = Field(default=(0,), min_length=1)
-
-    def __contains__(self, size: int) -> bool:
-        return size % self.step in self.remainders
-
-    def __str__(self) -> str:
-        if self.remainders == (0,):
-            return f"multiples of {self.step}"
-        return f"sizes that leave {' or '.join(map(str, self.remainders))} when divided by {self.step}"
-
-    def nearest(self, size: int, within: Range) -> int:
-        """The valid size in `within` that is closest to `size`."""
-        size = min(max(size, within.min), within.max)
-        near = (size + sign * distance for distance in range(self.step) for sign in (-1, 1))
-        return next((other for other in near if other in self and other in within), size)
-
-
-class ValueRange(Record):
-    """Bounds, element by element, on an integer input whose values set a shape."""
-
-    min: tuple[int, ...]
-    opt: tuple[int, ...]
-    max: tuple[int, ...]
+ProfilePoint = Literal["min", "opt", "max"]
 
 
 class InputSpec(Record):
@@ -97,6 +49,29 @@ class Check(Record):
     hint: str
 
 
+class StateLink(Record):
+    """An output that is the next call's input, as a decoder's cache is."""
+
+    input: str
+    output: str
+
+
+class Capacity(Record):
+    """A hidden int32 input of one axis, whose length is the room for one tensor's rows. Its values are never read.
+
+    The runtime chooses the length, from 1 to `max`, and runs a frame that overflows again with more room.
+    """
+
+    input: str
+    check: str
+    """The output of the `Check` whose count is the rows that were needed, and whose limit is this length."""
+    opt: int = Field(ge=1)
+    max: int = Field(ge=1, le=MAX_SIZE)
+    symbol: str | None = None
+    lines: tuple[tuple[float, float], ...] = ()
+    """(slope, intercept) over the size of `symbol`. The least of them is the first guess, and without any, `opt` is."""
+
+
 class Dim(Record):
     """One axis of one input. All three sizes are equal for a fixed axis, which has no symbol."""
 
@@ -105,6 +80,8 @@ class Dim(Record):
     max: int
     symbol: str | None = None
     step: Step | None = None
+    follows: str | None = None
+    """Its relation to other symbols, such as `P+S`."""
 
 
 class InputRange(Record):
@@ -127,6 +104,12 @@ class Signature(Record):
     steps: dict[str, Step] = Field(default_factory=dict)
     checks: tuple[Check, ...] = ()
     """In the order they are tested; the first that fails is raised."""
+    relations: dict[str, Relation] = Field(default_factory=dict)
+    """The symbols that follow others, which themselves follow none. A symbol's own range bounds the result."""
+    state: tuple[StateLink, ...] = ()
+    capacities: tuple[Capacity, ...] = ()
+    unchecked: bool = False
+    """Whether `prepare --unchecked` took the ranges as they were given."""
 
     @model_validator(mode="after")
     def _consistent(self: S) -> S:
@@ -135,6 +118,14 @@ class Signature(Record):
         symbols = {axis for spec in self.inputs for axis in spec.shape if isinstance(axis, str)}
         if any(set(profile) != symbols for profile in self.profiles):
             raise ValueError("each profile must give a range to exactly the symbols that the inputs use")
+        leaders = symbols - set(self.relations)
+        if any(symbol not in symbols or not set(each.terms) <= leaders for symbol, each in self.relations.items()):
+            raise ValueError("a relation must give a symbol of the inputs in terms of others that follow none")
+        inputs, outputs = ({spec.name for spec in specs} for specs in (self.inputs, self.outputs))
+        if any(link.input not in inputs or link.output not in outputs for link in self.state):
+            raise ValueError("state must link an output to an input")
+        if any(each.check not in {check.output for check in self.checks} for each in self.capacities):
+            raise ValueError("each capacity must have a check")
         return self
 
     @property
@@ -151,7 +142,9 @@ class Signature(Record):
         return self.model_copy(update={"inputs": inputs})
 
     def index_of(self, input: int | str) -> int:
-        return input_index([spec.name for spec in self.inputs], input)
+        """An input's position. One that is state also goes by the name of its output."""
+        linked: dict[int | str, str] = {link.output: link.input for link in self.state}
+        return input_index([spec.name for spec in self.inputs], linked.get(input, input))
 
     def range_of(self, symbol: str, profile: int | None = None) -> Range:
         """A symbol's bounds in one profile or over all of them, with the tuned size filled in."""
@@ -161,8 +154,19 @@ class Signature(Record):
         opt = self.steps.get(symbol, Step()).nearest(example, home) if home.opt is None else home.opt
         return Range(min=min(each.min for each in ranges), opt=opt, max=max(each.max for each in ranges))
 
-    def sizes_at(self, point: Literal["min", "opt", "max"], profile: int | None = None) -> dict[str, int]:
-        return {symbol: getattr(self.range_of(symbol, profile), point) for symbol in self._chosen(profile)[0]}
+    def sizes_at(self, point: ProfilePoint, profile: int | None = None) -> dict[str, int]:
+        """Sizes that keep every relation, as a builder needs them. A follower may then lie outside its own range."""
+        symbols = self._chosen(profile)[0]
+        return self.following({symbol: getattr(self.range_of(symbol, profile), point) for symbol in symbols})
+
+    def following(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """`sizes`, with each symbol that follows others at the size that they give it."""
+        return {**sizes, **{symbol: relation.of(sizes) for symbol, relation in self.relations.items()}}
+
+    def graph_shapes(self, point: ProfilePoint, profile: int | None = None) -> dict[str, tuple[int, ...]]:
+        """The shape of every input of the graph, the hidden ones too, at one point of an optimisation profile."""
+        hidden = {each.input: (1 if point == "min" else getattr(each, point),) for each in self.capacities}
+        return self.shapes_for(self.sizes_at(point, profile)) | hidden
 
     def sizes_of(self, shapes: Shapes) -> dict[str, int]:
         """The size that each symbol has in `shapes`, unchecked."""
@@ -176,16 +180,23 @@ class Signature(Record):
         }
 
     def input_ranges(self, profile: int | None = None) -> tuple[InputRange, ...]:
-        low, tuned, high = (self.shapes_for(self.sizes_at(point, profile)) for point in ("min", "opt", "max"))
+        low, tuned, high = (self.sizes_at(point, profile) for point in ("min", "opt", "max"))
 
-        def dim(name: str, index: int, axis: int | str) -> Dim:
-            symbol = axis if isinstance(axis, str) else None
-            step = self.steps.get(symbol) if symbol else None
-            return Dim(min=low[name][index], opt=tuned[name][index], max=high[name][index], symbol=symbol, step=step)
+        def dim(axis: int | str) -> Dim:
+            if isinstance(axis, int):
+                return Dim(min=axis, opt=axis, max=axis)
+            own, relation = self.range_of(axis, profile), self.relations.get(axis)
+            return Dim(
+                min=max(low[axis], own.min),
+                opt=tuned[axis],
+                max=min(high[axis], own.max),
+                symbol=axis,
+                step=self.steps.get(axis),
+                follows=str(relation) if relation else None,
+            )
 
         return tuple(
-            InputRange(name=spec.name, dtype=spec.dtype, dims=tuple(dim(spec.name, *p) for p in enumerate(spec.shape)))
-            for spec in self.inputs
+            InputRange(name=spec.name, dtype=spec.dtype, dims=tuple(map(dim, spec.shape))) for spec in self.inputs
         )
 
     def input_dims_range(self, input: int | str, profile: int | None = None) -> list[tuple[int, int]]:
@@ -212,11 +223,19 @@ class Signature(Record):
                             f"{where}: size {size} differs from size {first_size} of {first}, and both are @{axis}",
                             "axes that share a symbol must be equal; give them different symbols to vary them apart",
                         )
+        sizes = self.sizes_of(shapes)
+        for symbol, relation in self.relations.items():
+            if sizes[symbol] != (needed := relation.of(sizes)):
+                given = describe_sizes({each: sizes[each] for each in relation.terms})
+                raise InvalidShapeError(
+                    f"{seen[symbol][0]}: size {sizes[symbol]}, but it must be {relation}, which is {needed} at {given}",
+                    f"pass size {needed} on that axis",
+                )
         for number, profile in enumerate(self.profiles):
-            if all(size in profile[symbol] for symbol, (_, size) in seen.items()):
+            if all(size in profile[symbol] for symbol, size in sizes.items()):
                 return number
         raise InvalidShapeError(
-            f"no profile takes {describe_sizes(self.sizes_of(shapes))}",
+            f"no profile takes {describe_sizes(sizes)}",
             "the profiles are " + "; ".join(describe_sizes(profile) for profile in self.profiles),
         )
 
@@ -247,6 +266,19 @@ class Signature(Record):
                 f"{where}: size {size} cannot run; in {bounds} the model takes only {step}",
                 f"pad or crop to a valid size, such as {step.nearest(size, bounds)}",
             )
+
+
+class StoredSignature(Signature):
+    """A signature as a file holds it. Unless it is told, it takes the oldest format version that can hold it."""
+
+    format_version: int = 1
+
+    @model_validator(mode="after")
+    def _oldest_version(self) -> StoredSignature:
+        if "format_version" not in self.model_fields_set:
+            is_new = self.relations or self.state or self.capacities or self.unchecked
+            self.__dict__["format_version"] = 2 if is_new else 1
+        return self
 
 
 def input_index(names: Sequence[str], input: int | str) -> int:

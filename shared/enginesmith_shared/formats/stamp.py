@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, MutableMapping
 
 from enginesmith_shared.formats.records import parse_record
-from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.formats.signature import StoredSignature
 
 STAMP_KEY = "enginesmith.stamp"
 
 
-class Stamp(Signature):
-    format_version: int = 1
+class Stamp(StoredSignature):
     model_id: str
     """A SHA-256 of the graph and weights as prepared. The reference and the bundle repeat it, which pairs them."""
 

@@ -20,7 +20,8 @@ import sympy
 from enginesmith.export.ranges.axes import Sizes, all_ranges
 from enginesmith.export.source_lines import Line
 from enginesmith_shared.formats.npz import Array
-from enginesmith_shared.formats.signature import Range, Signature, Step
+from enginesmith_shared.formats.ranges import Range, Step
+from enginesmith_shared.formats.signature import Signature
 
 GRID_POINTS = 1 << 22
 """Up to this many combinations of sizes, the search is exhaustive."""

@@ -14,7 +14,8 @@ from enginesmith.export.ranges.bands import with_step
 from enginesmith.export.sources.base import CannotRun
 from enginesmith_shared.errors import ExportError
 from enginesmith_shared.formats.npz import Array
-from enginesmith_shared.formats.signature import Range, Signature, Step
+from enginesmith_shared.formats.ranges import Range, Step
+from enginesmith_shared.formats.signature import Signature
 
 _PREDICTED_SIZES = 1 << 16
 _SCANNED_SIZES = 260

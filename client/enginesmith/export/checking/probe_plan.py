@@ -11,7 +11,8 @@ from enginesmith.export.checking.probe_sizes import Probe, corner_probes, stored
 from enginesmith.export.checking.reference_runner import ReferenceRun, ReferenceRunner, Skipped
 from enginesmith.export.ranges.axes import AxisNames, Sizes, all_ranges
 from enginesmith.export.sources.base import CannotRun, Trace
-from enginesmith_shared.formats.signature import Signature, Step, describe_sizes
+from enginesmith_shared.formats.ranges import Step
+from enginesmith_shared.formats.signature import Signature, describe_sizes
 
 _TRACE_SIZES_TRIED = 64
 _SWEEP_WORK = 256 << 20

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from enginesmith.export.ranges.axes import Sizes, all_ranges
-from enginesmith_shared.formats.signature import Range, Signature, Step
+from enginesmith_shared.formats.ranges import Range, Step
+from enginesmith_shared.formats.signature import Signature
 
 _ALL_CORNERS_UP_TO = 4
 _SWEEP_SIZES = 256

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from enginesmith.export.ranges.grammar import FreeAxes
+from enginesmith_shared.formats.ranges import Range
 from enginesmith_shared.formats.samples import Sample
-from enginesmith_shared.formats.signature import InputSpec, Range, Signature, axis_label
+from enginesmith_shared.formats.signature import InputSpec, Signature, axis_label
 
 Sizes = dict[str, int]
 """A size for each symbol."""

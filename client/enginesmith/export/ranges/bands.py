@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from enginesmith.export.ranges.axes import AxisNames
 from enginesmith.export.ranges.grammar import parse_range
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.formats.signature import Range, Signature, Step
+from enginesmith_shared.formats.ranges import Range, Step
+from enginesmith_shared.formats.signature import Signature
 
 GRAMMAR = "<symbol or input:dim>=<min>[..<opt>]..<max>,<min>[..<opt>]..<max>,..."
 MAX_PROFILES = 32

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.formats.signature import MAX_SIZE, Range, Shapes, axis_label, input_index
+from enginesmith_shared.formats.ranges import MAX_SIZE, Range
+from enginesmith_shared.formats.signature import Shapes, axis_label, input_index
 
 GRAMMAR = "<input>:<dim>=<min>[..<opt>]..<max>[@<symbol>]"
 _FLAG = re.compile(r"(?P<input>.+?)\s*:\s*(?P<dim>-?[0-9]{1,9})\s*=(?P<range>[^@=]*)(?:@\s*(?P<symbol>.*))?")

@@ -25,8 +25,9 @@ from enginesmith_shared.formats.graph_signature import (
 )
 from enginesmith_shared.formats.npz import Arrays
 from enginesmith_shared.formats.onnx_files import load_onnx, save_onnx
+from enginesmith_shared.formats.ranges import MAX_SIZE, Range
 from enginesmith_shared.formats.samples import fit_samples, read_samples
-from enginesmith_shared.formats.signature import MAX_SIZE, Range, Signature, axis_label
+from enginesmith_shared.formats.signature import Signature, axis_label
 from enginesmith_shared.formats.stamp import STAMP_KEY, read_stamp
 from enginesmith_shared.graph.float64 import narrow_float64
 from enginesmith_shared.graph.opset import raise_opset

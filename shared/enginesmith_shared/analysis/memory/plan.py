@@ -16,7 +16,8 @@ from enginesmith_shared.backends import BACKENDS, Backend
 from enginesmith_shared.formats.analysis import RANGE_POINTS, MemoryPlan, MemoryUse, RangePoint, UnsizedTensor
 from enginesmith_shared.formats.graph_signature import graph_inputs
 from enginesmith_shared.formats.manifest import MemoryFigures
-from enginesmith_shared.formats.signature import Signature, Step
+from enginesmith_shared.formats.ranges import Step
+from enginesmith_shared.formats.signature import Signature
 from enginesmith_shared.graph.walk import all_nodes, node_ref
 from enginesmith_shared.precisions import Precision
 

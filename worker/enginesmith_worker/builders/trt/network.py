@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from enginesmith_shared.errors import BuildError, InputError
+from enginesmith_shared.formats.ranges import ValueRange
 from enginesmith_shared.formats.samples import Sample
-from enginesmith_shared.formats.signature import InputSpec, Signature, ValueRange
+from enginesmith_shared.formats.signature import InputSpec, Signature
 from enginesmith_worker.builders.base import BuildTask
 from enginesmith_worker.builders.trt.messages import Messages
 
@@ -103,7 +104,7 @@ def add_profiles(builder: Any, config: Any, network: Any, signature: Signature, 
     for number in range(len(signature.profiles)):
         profile = builder.create_optimization_profile()
         messages.require(profile is not None, "create an optimisation profile")
-        points = [signature.shapes_for(signature.sizes_at(point, number)) for point in ("min", "opt", "max")]
+        points = [signature.graph_shapes(point, number) for point in ("min", "opt", "max")]
         try:
             for spec in free:
                 profile.set_shape(tensors[spec.name].name, *(shapes[spec.name] for shapes in points))
