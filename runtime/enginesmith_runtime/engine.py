@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,8 @@ from typing import Any
 from enginesmith_runtime.devices import require_can_run
 from enginesmith_runtime.inputs import check_without_engine
 from enginesmith_runtime.runner import closed_error
-from enginesmith_runtime.session import Session
+from enginesmith_runtime.session import PartialResult, Session
+from enginesmith_runtime.state import State
 from enginesmith_shared.backends import BACKENDS
 from enginesmith_shared.errors import InputError
 from enginesmith_shared.formats.bundle import read_manifest, unpack_bundle
@@ -93,11 +94,22 @@ class Engine:
         The arrays are at their true size and belong to the caller. A size that the engine does not take raises
         `InvalidShapeError`.
         """
-        session = self._session
-        if session is None:
-            check_without_engine(self.manifest, args, named)
-            session = self._loaded()
-        return session.run(*args, **named)
+        return (self._session or self._loaded_for(args, named)).run(*args, **named)
+
+    def run_partial(self, /, *args: Any, **named: Any) -> PartialResult:
+        """As `run`, but a frame beyond a capacity's ceiling gives `(outputs, True)` from the rows that fitted.
+
+        Any other frame gives `(outputs, False)`.
+        """
+        return (self._session or self._loaded_for(args, named)).run_partial(*args, **named)
+
+    def start(self, initial: Mapping[str, Any] | None = None, /, **named: Any) -> State:
+        """Begin a sequence of calls that keeps the engine's state, such as a decoder's cache, from each to the next.
+
+        Initial values go by name or in one dict, and are copied. State without one starts as zeros: its sizes come
+        from the first call's inputs, and a size that they do not give is 0.
+        """
+        return self._loaded().start(initial, **named)
 
     def close(self) -> None:
         """Free the engine's memory. Results stay valid, and runs under way finish."""
@@ -115,6 +127,10 @@ class Engine:
     def __repr__(self) -> str:
         how = ", simulated" if self._simulate else ""
         return f"<Engine {self._path.name}: {self.manifest.target}, {self.manifest.precision}{how}>"
+
+    def _loaded_for(self, args: Sequence[Any], named: Mapping[str, Any]) -> Session:
+        check_without_engine(self.manifest, args, named)
+        return self._loaded()
 
     def _loaded(self) -> Session:
         with self._lock:

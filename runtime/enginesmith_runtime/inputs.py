@@ -23,42 +23,61 @@ _REMEMBERED_SHAPES = 4096
 _PLAIN_KINDS = {"b": "b", "i": "iu", "u": "iu"}
 
 
+class Arguments:
+    """Matches a call's arguments to `names`, which are some or all of the signature's inputs."""
+
+    def __init__(self, signature: Signature, names: Sequence[str]) -> None:
+        self._names = names
+        self._linked = {link.output: link.input for link in signature.state if link.input in names}
+        self._hint = f"pass each input once, by position or by name: {', '.join(names) or 'there are none'}"
+
+    def all(self, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+        """The values by input name, in the inputs' order."""
+        if not named and len(args) == len(self._names) and not (len(args) == 1 and isinstance(args[0], Mapping)):
+            return dict(zip(self._names, args, strict=True))
+        values = self.some(args, named)
+        for index, name in enumerate(self._names):
+            if name not in values:
+                raise InputError(f"input {index} ({name}) is missing", self._hint)
+        return {name: values[name] for name in self._names}
+
+    def some(self, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+        given = list(named.items())
+        if len(args) == 1 and isinstance(args[0], Mapping):
+            given, args = [*args[0].items(), *given], ()
+        if len(args) > len(self._names):
+            raise InputError(f"the engine takes {len(self._names)} inputs, and got {len(args)}", self._hint)
+        values = dict(zip(self._names, args, strict=False))
+        for name, value in given:
+            index = input_index(self._names, str(name if name in self._names else self._linked.get(name, name)))
+            if self._names[index] in values:
+                raise InputError(f"input {index} ({self._names[index]}) is given twice", self._hint)
+            values[self._names[index]] = value
+        return values
+
+
 class Inputs:
     """The checks before a run. With `download`, which copies one to the host, arrays may be in GPU memory."""
 
     def __init__(self, signature: Signature, download: Download | None = None) -> None:
-        self._names = [spec.name for spec in signature.inputs]
-        self._inputs = [_Input(index, spec, download) for index, spec in enumerate(signature.inputs)]
+        self._inputs = {spec.name: _Input(index, spec, download) for index, spec in enumerate(signature.inputs)}
+        self._arguments = Arguments(signature, list(self._inputs))
+        self._download = download or _refuse_download
         self._profile_for = lru_cache(_REMEMBERED_SHAPES)(partial(_profile_for, signature))
 
     def check(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[Feeds, int]:
         """The arrays by name, and the profile that takes their shapes."""
-        if named or len(args) != len(self._names) or (len(args) == 1 and isinstance(args[0], Mapping)):
-            args = self._in_order(args, named)
-        feeds = {}
-        shapes = []
-        for each, value in zip(self._inputs, args, strict=True):
-            feeds[each.name] = array = each.convert(value)
-            shapes.append(array.shape)
-        return feeds, self._profile_for(*shapes)
+        feeds = self.convert(self._arguments.all(args, named))
+        return feeds, self.profile_for(feeds)
 
-    def _in_order(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
-        given = list(named.items())
-        if len(args) == 1 and isinstance(args[0], Mapping):
-            given, args = [*args[0].items(), *given], ()
-        hint = f"pass each input once, by position or by name: {', '.join(self._names) or 'there are none'}"
-        if len(args) > len(self._names):
-            raise InputError(f"the engine takes {len(self._names)} inputs, and got {len(args)}", hint)
-        values = dict(enumerate(args))
-        for name, value in given:
-            index = input_index(self._names, str(name))
-            if index in values:
-                raise InputError(f"input {index} ({name}) is given twice", hint)
-            values[index] = value
-        for index, name in enumerate(self._names):
-            if index not in values:
-                raise InputError(f"input {index} ({name}) is missing", hint)
-        return [values[index] for index in range(len(self._names))]
+    def convert(self, values: Mapping[str, Any]) -> dict[str, Array | DeviceArray]:
+        return {name: self._inputs[name].convert(value) for name, value in values.items()}
+
+    def profile_for(self, feeds: Feeds) -> int:
+        return self._profile_for(*[feeds[name].shape for name in self._inputs])
+
+    def on_host(self, array: Array | DeviceArray) -> Array:
+        return self._download(array) if isinstance(array, DeviceArray) else array
 
 
 def check_without_engine(signature: Signature, args: Sequence[Any], named: Mapping[str, Any]) -> None:

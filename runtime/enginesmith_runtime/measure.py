@@ -56,14 +56,16 @@ def _run_sample(session: Session, sample: Sample, budget: TimingBudget | None) -
     )
     try:
         outputs = session.run(sample.inputs)
-        latency = session.runner.time(*session.inputs.check((), sample.inputs), budget) if budget else None
+        latency = session.runner.time(*session.settled(sample.inputs), budget) if budget else None
     except EnginesmithError as error:
         return run.model_copy(update={"error": f"{error.message}; {error.hint}" if error.hint else error.message}), {}
     return run.model_copy(update={"latency_ms": latency}), outputs
 
 
 def _layer_times(session: Session, example: Sample) -> tuple[LayerTime, ...]:
-    layers = session.runner.profile_layers(*session.inputs.check((), example.inputs), _PROFILED_RUNS)
+    if session.signature.capacities:
+        session.run(example.inputs)
+    layers = session.runner.profile_layers(*session.settled(example.inputs), _PROFILED_RUNS)
     total = sum(layer.ms for layer in layers)
     return tuple(
         LayerTime(name=layer.name, type=layer.type, ms=layer.ms, percent=100 * layer.ms / total if total else 0)

@@ -1,0 +1,94 @@
+"""`State`: the tensors that one call of an engine hands to the next, such as a decoder's cache."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from enginesmith_runtime.inputs import Arguments
+from enginesmith_runtime.runner import DeviceArray
+from enginesmith_shared.errors import InputError, InvalidShapeError
+from enginesmith_shared.formats.npz import Array, Arrays
+from enginesmith_shared.formats.signature import axis_label
+
+if TYPE_CHECKING:
+    from enginesmith_runtime.session import Session
+
+
+class State:
+    """One sequence of calls, made by `Engine.start`. On a GPU its tensors stay in the GPU's memory.
+
+    A call that fails leaves it as it was. Calls on one `State` take turns.
+    """
+
+    def __init__(self, session: Session, initial: Mapping[str, Any]) -> None:
+        signature = session.signature
+        if not signature.state:
+            raise InputError("the engine keeps no state between calls", "call run on the engine itself")
+        self._session = session
+        self._links = {link.output: link.input for link in signature.state}
+        held = list(self._links.values())
+        self._arguments = Arguments(signature, [spec.name for spec in signature.inputs if spec.name not in held])
+        given = Arguments(signature, held).some((), initial)
+        self._initial = {name: self._copy(value) for name, value in session.inputs.convert(given).items()}
+        self._values: dict[str, Any] = self._initial
+        self._lock = threading.Lock()
+
+    def run(self, /, *args: Any, **named: Any) -> Arrays:
+        """As `Engine.run`, with only the inputs and outputs that are not state."""
+        with self._lock:
+            outputs = self._session.execute(*self._checked(self._arguments.all(args, named)), keep=self._links)
+            self._values = {input: outputs.pop(output) for output, input in self._links.items()}
+        return outputs
+
+    def arrays(self) -> Arrays:
+        """Copies of the state on the host, under the outputs' names, as `Engine.start` takes them.
+
+        Before the first call there are only those that `start` was given.
+        """
+        with self._lock:
+            values = self._values
+            return {output: self._copy(values[input]) for output, input in self._links.items() if input in values}
+
+    def reset(self) -> None:
+        """Go back to what `Engine.start` was given."""
+        with self._lock:
+            self._values = self._initial
+
+    def _checked(self, given: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
+        inputs = self._session.inputs
+        feeds = inputs.convert({**given, **self._values})
+        if len(self._values) < len(self._links):
+            feeds |= self._zeros(feeds)
+        return feeds, inputs.profile_for(feeds)
+
+    def _zeros(self, feeds: Mapping[str, Any]) -> Arrays:
+        """For the state that has no value yet. A size that no input gives is 0."""
+        signature = self._session.signature
+        given = {
+            axis: size
+            for spec in signature.inputs
+            if spec.name in feeds
+            for axis, size in zip(spec.shape, feeds[spec.name].shape, strict=False)
+            if isinstance(axis, str)
+        }
+        sizes = signature.following(dict.fromkeys(signature.profiles[0], 0) | given) | given
+        shapes, zeros = signature.shapes_for(sizes), {}
+        for index, spec in enumerate(signature.inputs):
+            if spec.name in feeds:
+                continue
+            for dim, (axis, (low, high)) in enumerate(zip(spec.shape, signature.input_dims_range(index), strict=True)):
+                if axis not in given and not low <= shapes[spec.name][dim] <= high:
+                    raise InvalidShapeError(
+                        f"{axis_label(index, spec.name, dim)}: state with no initial value starts at size "
+                        f"{shapes[spec.name][dim]}, which is outside the range {low}..{high}",
+                        "give start a value for it, or prepare again with a range that starts at 0",
+                    )
+            zeros[spec.name] = np.zeros(shapes[spec.name], spec.dtype)
+        return zeros
+
+    def _copy(self, value: Array | DeviceArray) -> Array:
+        return self._session.inputs.on_host(value).copy()
