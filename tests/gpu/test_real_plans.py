@@ -14,7 +14,7 @@ from enginesmith_worker.jobs.build.request import BuildRequest
 from tests.gpu.models import doubling_from_empty, echoing, mixed_types, three_bands
 from tests.gpu.sites import RealSite
 from tests.gpu.stand_in.network import Network
-from tests.runtime.bundles import counting, reshaping, scaling
+from tests.runtime.bundles import counting, decoding, filtering, reshaping, scaling
 from tests.support.models import point_inputs, prepare_points
 
 real_trt = pytest.importorskip("tensorrt_rtx")
@@ -69,7 +69,7 @@ def test_verify_runs_an_unmeasured_bundle_where_the_gpu_suits_it(stand_in, prepa
 
 
 @pytest.mark.parametrize(
-    "model", [scaling, three_bands, doubling_from_empty, mixed_types, echoing, reshaping, counting]
+    "model", [scaling, three_bands, doubling_from_empty, mixed_types, echoing, reshaping, counting, decoding, filtering]
 )
 def test_the_scenarios_models_build_for_real(tmp_path, model):
     """So that `pytest -m gpu` does not first fail in the builder."""

@@ -36,10 +36,8 @@ class Network:
         return {name: array.astype(self.dtypes[name]) for name, array in outputs}
 
     def takes(self, name, shape, profile):
-        bounds = self.signature.input_dims_range(self.inputs[name], profile)
-        return len(shape) == len(bounds) and all(
-            low <= size <= high for size, (low, high) in zip(shape, bounds, strict=True)
-        )
+        low, high = (self.signature.graph_shapes(point, profile)[self.inputs[name]] for point in ("min", "max"))
+        return len(shape) == len(low) and all(a <= size <= b for a, size, b in zip(low, shape, high, strict=True))
 
 
 def _is_shape_tensor(value):

@@ -97,7 +97,7 @@ def add_profiles(builder: Any, config: Any, network: Any, signature: Signature, 
     """TensorRT's profile i is the signature's profile i. A static network gets none."""
     tensors = _inputs(network)
     specs = [spec for spec in signature.inputs if spec.name in tensors]
-    free = [spec for spec in specs if -1 in tuple(tensors[spec.name].shape)]
+    free = [name for name in signature.graph_shapes("opt") if name in tensors and -1 in tuple(tensors[name].shape)]
     valued = {spec.name: spec.values for spec in specs if spec.values and tensors[spec.name].is_shape_tensor}
     if not free and not valued:
         return
@@ -106,8 +106,8 @@ def add_profiles(builder: Any, config: Any, network: Any, signature: Signature, 
         messages.require(profile is not None, "create an optimisation profile")
         points = [signature.graph_shapes(point, number) for point in ("min", "opt", "max")]
         try:
-            for spec in free:
-                profile.set_shape(tensors[spec.name].name, *(shapes[spec.name] for shapes in points))
+            for name in free:
+                profile.set_shape(tensors[name].name, *(shapes[name] for shapes in points))
             for name, values in valued.items():
                 profile.set_shape_input(tensors[name].name, values.min, values.opt, values.max)
         except (RuntimeError, ValueError):
