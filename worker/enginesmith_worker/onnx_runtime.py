@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from enginesmith_runtime.ort.simulation import is_out_of_memory
 from enginesmith_shared.errors import BuildError
 from enginesmith_shared.formats.onnx_outline import read_outline
 from enginesmith_shared.system.extras import require
@@ -28,7 +29,7 @@ def open_session(graph: Path, options: Any) -> Any:
         return library.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
     except Exception as error:  # its error classes share no base of their own
         reason = plain_reason(error)
-        if "bad_alloc" in reason or "Failed to allocate" in reason:
+        if is_out_of_memory(error):
             raise MemoryError(reason) from error
         if "serialization failed" in reason or "Failed to write" in reason:  # the machine's fault, not the model's
             raise OSError(f"ONNX Runtime could not write the engine, as on a full disk: {reason}") from error

@@ -15,6 +15,9 @@ from enginesmith_shared.formats.onnx_files import save_onnx
 from enginesmith_shared.formats.signature import Signature
 from enginesmith_shared.graph.inference import infer
 from enginesmith_shared.graph.rounding import round_each_node
+from enginesmith_shared.rewrites.lowering import lower
+from enginesmith_shared.sparse.nodes import DOMAIN
+from enginesmith_shared.targets import Target
 
 
 def simulated_session(model: ir.Model, signature: Signature, scratch: Path, threads: int | None = None) -> Session:
@@ -22,6 +25,22 @@ def simulated_session(model: ir.Model, signature: Signature, scratch: Path, thre
     path = scratch / "simulated.onnx"
     save_onnx(with_real_rounding(model), path, external=True)
     return Session(signature, "cpu", path, threads=threads)
+
+
+def prepared_session(model: ir.Model, signature: Signature, path: Path) -> Session:
+    """A session of a prepared model, which `path` holds. Its sparse nodes run as in a `cpu` engine."""
+    if DOMAIN not in model.opset_imports:
+        return Session(signature, "cpu", path)
+    model = model.clone()
+    lower(model, Target("cpu"))
+    with tempfile.TemporaryDirectory(prefix="enginesmith-", ignore_cleanup_errors=True) as folder:
+        save_onnx(model, Path(folder, "lowered.onnx"))
+        return Session(signature, "cpu", Path(folder, "lowered.onnx"))
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether ONNX Runtime failed for want of memory, which says nothing about the graph."""
+    return any(sign in str(error) for sign in ("bad_alloc", "Failed to allocate"))
 
 
 def with_real_rounding(model: ir.Model) -> ir.Model:

@@ -58,6 +58,22 @@ class MemoryPlan(Record):
     unsized: tuple[UnsizedTensor, ...] = ()
 
 
+class SparseLayer(Record):
+    """One sparse convolution at the tuned size, as the calibration frames lead one to expect it."""
+
+    name: str
+    rows: int
+    max_rows: int | None = None
+    """The ceiling, where a strided layer gives the rows."""
+    fill: float
+    """The share of its rows' taps that have a voxel under them."""
+    method: Literal["all taps", "pairs"]
+    multiply_adds: int
+    needed: int
+    """The multiply-adds in the pairs of voxels that exist."""
+    bytes_moved: int
+
+
 class Finding(Record):
     """Something in a model that a target cannot take."""
 

@@ -16,6 +16,7 @@ from enginesmith_shared.formats.onnx_files import save_onnx
 from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.formats.signature import describe_shapes
 from enginesmith_shared.graph.writer import Tensor, Writer
+from enginesmith_shared.sparse.capacities import fit_capacities
 from enginesmith_shared.system.extras import require
 from enginesmith_worker.onnx_runtime import open_session, plain_reason, session_options
 
@@ -29,6 +30,7 @@ Readings = Mapping[str, Sequence[Array]]
 def instrumented(model: ir.Model, reducer: Reducer, scratch: Path) -> Iterator[Callable[[Sample], Readings]]:
     """Yields a function that runs a sample, and applies `reducer` to each input and node output."""
     model = model.clone()
+    fit_capacities(model)
     fetched = _instrument(model, reducer)
     options = session_options()
     # In the graph's own order, each reduction runs straight after its producer, and the tensor is freed as usual.

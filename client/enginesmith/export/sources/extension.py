@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import onnx_ir as ir
 
@@ -28,6 +29,8 @@ Run = Callable[[Arrays], Arrays]
 class ExtensionOptions:
     nnz_headroom: float | None = None
     worst_case_capacity: bool = False
+    max_rows: int | None = None
+    max_grid: str | None = None
 
 
 class Extension:
@@ -58,6 +61,14 @@ class Extension:
     def exporting(self) -> AbstractContextManager[object]:
         """Surrounds the trace, in which the model sees fake tensors and symbolic sizes."""
         return nullcontext()
+
+    def hidden_outputs(self) -> dict[str, Any]:
+        """Called in the trace, after the model. The tensors become outputs, which `finish` hides again."""
+        return {}
+
+    def pin_reads(self, run: Run, frames: Sequence[Sample]) -> bool:
+        """Called when a trace has failed. Whether it now knows numbers that the model reads, so that another may not."""
+        return False
 
     def finish(self, model: ir.Model, signature: Signature) -> Signature:
         """Complete the exported graph in place, so that ONNX Runtime can run it.

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from enginesmith_shared.analysis.memory.plan import try_plan_memory
-from enginesmith_shared.formats.analysis import MemoryPlan
+from enginesmith_shared.formats.analysis import MemoryPlan, SparseLayer
 from enginesmith_shared.formats.graph_signature import resolve_model, with_output_shapes
 from enginesmith_shared.formats.manifest import PrecisionReport
 from enginesmith_shared.formats.onnx_files import OnnxFile, load_onnx
@@ -42,6 +42,7 @@ class Graph:
     notices: tuple[str, ...]
     as_prepared: bool
     """Whether it still does the very arithmetic that prepare checked across the range."""
+    sparse_layers: tuple[SparseLayer, ...] = ()
 
 
 def make_graph(request: BuildRequest, target: Target, scratch: Path, on_stage: Callable[[str], None]) -> Graph:
