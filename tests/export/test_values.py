@@ -7,8 +7,8 @@ import torch
 from enginesmith import InputError, prepare
 from enginesmith.export.checking import probe_inputs
 from enginesmith.export.pytorch import tracing
-from enginesmith.export.ranges.axes import draft_signature
-from enginesmith.export.ranges.grammar import parse_dynamic_dim, resolve_dims
+from enginesmith.export.ranges.grammar import parse_dynamic_dim
+from enginesmith.export.ranges.resolve import draft_signature, resolve_dims
 from enginesmith.export.ranges.values import parse_input_values
 from enginesmith_shared.errors import ExportError
 from enginesmith_shared.formats.reference import read_reference

@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enginesmith.export.ranges.grammar import DynamicDim, parse_dynamic_dim, resolve_dims
+from enginesmith.export.ranges.grammar import DynamicDim, parse_dynamic_dim
+from enginesmith.export.ranges.resolve import resolve_dims
 from enginesmith_shared.errors import InputError
 from enginesmith_shared.formats.ranges import MAX_SIZE, Range
 from tests.formats.strategies import ranges, symbols

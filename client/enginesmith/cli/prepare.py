@@ -10,12 +10,19 @@ from enginesmith import terminal
 
 def command(
     model: Annotated[Path, Argument(help="A model file (.py), or an existing .onnx.", metavar="MODEL")],
-    onnx_out: Annotated[Path, Option(help="Where to write the ONNX, with the ranges stamped in.")],
-    npz_out: Annotated[Path, Option(help="Where to write the sample inputs.")],
-    reference_out: Annotated[Path, Option(help="Where to write the reference outputs and timing.")],
+    out_dir: Annotated[
+        Path | None, Option(metavar="DIR", help="Write model.onnx, model.npz and reference.npz here.")
+    ] = None,
+    onnx_out: Annotated[Path | None, Option(help="Where to write the ONNX, with the ranges stamped in.")] = None,
+    npz_out: Annotated[Path | None, Option(help="Where to write the sample inputs.")] = None,
+    reference_out: Annotated[Path | None, Option(help="Where to write the reference outputs and timing.")] = None,
     dynamic_dim: Annotated[
         list[str] | None,
-        Option(metavar="AXIS=RANGE", help="Free an axis: <input>:<dim>=<min>[..<opt>]..<max>[@<symbol>]. Repeatable."),
+        Option(
+            metavar="AXIS=RANGE",
+            help="Free an axis: <input>:<dim>=<min>[..<opt>]..<max>[/<step>][@<symbol>]. The input may have wildcards, "
+            "and the symbol may follow others, as @P+S does. Repeatable. Default: the model file's DYNAMIC_DIMS.",
+        ),
     ] = None,
     bands: Annotated[
         list[str] | None,
@@ -24,17 +31,41 @@ def command(
             help="Split a free axis into bands, each tuned on its own: N=1..64..128,129..512..1024. Repeatable.",
         ),
     ] = None,
+    profile: Annotated[
+        list[str] | None,
+        Option(metavar="AXIS=RANGE,...", help="One profile by hand, such as S=1..128..512,P=0. Repeatable."),
+    ] = None,
     input_values: Annotated[
         list[str] | None,
         Option(metavar="INPUT=RANGE", help="The values that an input takes, such as timestep=0..999. Repeatable."),
     ] = None,
-    npz: Annotated[Path | None, Option(help="The inputs for an existing ONNX, by name or in order.")] = None,
+    state: Annotated[
+        list[str] | None,
+        Option(metavar="INPUT=OUTPUT", help="An output that is the next call's input: 'past.*=present.*'. Repeatable."),
+    ] = None,
+    noise_inputs: Annotated[
+        bool, Option("--noise-inputs", help="Make inputs of the random numbers that the model draws.")
+    ] = False,
+    unchecked: Annotated[
+        bool, Option("--unchecked", help="Stamp the ranges as given, whatever the check finds.")
+    ] = False,
+    npz: Annotated[
+        Path | None, Option(help="The inputs for an existing ONNX, by name or in order. Default: generated.")
+    ] = None,
     nnz_headroom: Annotated[
         float | None, Option(help="Static sparse models: each layer's capacity over its measured count.")
     ] = None,
     worst_case_capacity: Annotated[
         bool, Option("--worst-case-capacity", help="Sparse models: size each layer so that it cannot overflow.")
     ] = False,
+    max_rows: Annotated[
+        int | None,
+        Option(metavar="N", help="The most voxels that a strided sparse layer may give; it sets the engine's memory."),
+    ] = None,
+    max_grid: Annotated[
+        str | None,
+        Option(metavar="Z,Y,X", help="The largest grid, for a sparse model that reads its grid from the data."),
+    ] = None,
     probe_bytes: Annotated[
         str, Option(metavar="SIZE", help="Skip a probe whose inputs or largest tensor would be larger.")
     ] = "1GiB",
@@ -46,8 +77,7 @@ def command(
 
     \b
     Example:
-      enginesmith prepare model.py --onnx-out m.onnx --npz-out m.npz --reference-out ref.npz \\
-        --dynamic-dim '0:0=1..4000..20000@N' --dynamic-dim '1:0=1..20000@N'
+      enginesmith prepare model.py --out-dir build --dynamic-dim '0:0=1..4000..20000@N' --dynamic-dim '1:0=1..20000@N'
     """
     from enginesmith.export.api import prepare
     from enginesmith.export.summary import summary
@@ -58,11 +88,18 @@ def command(
         npz_out,
         reference_out,
         dynamic_dim=dynamic_dim or (),
+        out_dir=out_dir,
         bands=bands or (),
+        profile=profile or (),
+        state=state or (),
+        noise_inputs=noise_inputs,
+        unchecked=unchecked,
         input_values=input_values or (),
         npz=npz,
         nnz_headroom=nnz_headroom,
         worst_case_capacity=worst_case_capacity,
+        max_rows=max_rows,
+        max_grid=max_grid,
         probe_bytes=probe_bytes,
         probe_seconds=probe_seconds,
         on_progress=terminal.status,

@@ -79,6 +79,6 @@ def command(
         markdown=markdown,
     )
     terminal.result(report.model_dump_json(indent=2) if json else render_text(report))
-    if not report.passed:
+    if json and not report.passed:
         terminal.status(f"error: {terminal.one_line(report.summary)}")
     raise typer.Exit(report.exit_code)

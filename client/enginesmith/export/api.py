@@ -5,18 +5,22 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from enginesmith.export.artifacts import append_stamp, reference_samples
-from enginesmith.export.checking.range_check import RangeCheck
-from enginesmith.export.checking.reference_runner import ProbeBudget, ReferenceRunner
+from enginesmith.export.checking.range_check import check_range
+from enginesmith.export.checking.reference_runner import ProbeBudget
+from enginesmith.export.checking.unchecked import export_unchecked
+from enginesmith.export.noise import with_noise_inputs
 from enginesmith.export.ranges.axes import AxisNames
-from enginesmith.export.ranges.bands import with_bands
+from enginesmith.export.ranges.bands import with_bands, with_profiles
 from enginesmith.export.ranges.grammar import parse_dynamic_dim
 from enginesmith.export.ranges.values import parse_input_values, with_values
-from enginesmith.export.sources.base import Source
+from enginesmith.export.sources.base import Source, SourceOptions
 from enginesmith.export.sources.extension import ExtensionOptions
+from enginesmith.export.state import parse_state, with_state
+from enginesmith.flags import listed
 from enginesmith_shared.errors import InputError
 from enginesmith_shared.formats.reference import Reference, write_reference
 from enginesmith_shared.formats.samples import write_samples
@@ -25,6 +29,8 @@ from enginesmith_shared.system.extras import require
 from enginesmith_shared.system.files import StrPath, existing_file, whole_files
 from enginesmith_shared.system.sizes import parse_bytes
 from enginesmith_shared.system.timing import cpu_name
+
+_OUTPUTS = {"--onnx-out": "model.onnx", "--npz-out": "model.npz", "--reference-out": "reference.npz"}
 
 
 @dataclass(frozen=True)
@@ -50,50 +56,70 @@ class PrepareResult:
 
 def prepare(
     model: StrPath,
-    onnx_out: StrPath,
-    npz_out: StrPath,
-    reference_out: StrPath,
+    onnx_out: StrPath | None = None,
+    npz_out: StrPath | None = None,
+    reference_out: StrPath | None = None,
     *,
+    out_dir: StrPath | None = None,
     dynamic_dim: str | Sequence[str] = (),
     bands: str | Sequence[str] = (),
+    profile: str | Sequence[str] = (),
     input_values: str | Sequence[str] = (),
+    state: str | Sequence[str] = (),
+    noise_inputs: bool = False,
+    unchecked: bool = False,
     npz: StrPath | None = None,
     nnz_headroom: float | None = None,
     worst_case_capacity: bool = False,
+    max_rows: int | None = None,
+    max_grid: str | None = None,
     probe_bytes: int | str = "1GiB",
     probe_seconds: float = 300,
     on_progress: Callable[[str], None] = lambda text: None,
 ) -> PrepareResult:
-    """Export a model file, or take an ONNX file and its `npz`, and check the graph across the given ranges.
+    """Export a model file, or take an ONNX file, and check the graph across the given ranges.
 
     Writes all three files or none. Raises `ExportError` for a model that cannot be made right across its range, and
     `InputError` for other bad input. Tracing patches PyTorch while it lasts, so prepare one model at a time.
     """
-    dims = [parse_dynamic_dim(text) for text in _listed(dynamic_dim)]
-    values = [parse_input_values(text) for text in _listed(input_values)]
+    dims = [parse_dynamic_dim(text) for text in listed(dynamic_dim)]
+    values = [parse_input_values(text) for text in listed(input_values)]
+    links = [parse_state(text) for text in listed(state)]
+    if bands and profile:
+        raise InputError("--bands and --profile both set the profiles", "keep one of them")
     budget = _budget(probe_bytes, probe_seconds)
     path = existing_file(model, "model file")
-    outputs = [Path(output).expanduser() for output in (onnx_out, npz_out, reference_out)]
+    outputs = _output_paths(out_dir, onnx_out, npz_out, reference_out)
     _refuse_overwriting(path, npz, outputs)
-    options = ExtensionOptions(nnz_headroom, worst_case_capacity)
+    options = ExtensionOptions(nnz_headroom, worst_case_capacity, max_rows, max_grid)
     on_progress(f"loading {path}")
-    with whole_files(*outputs) as staged, _open_source(path, npz, options) as source:
+    with (
+        whole_files(*outputs) as staged,
+        _open_source(path, npz, SourceOptions(unchecked, noise_inputs), options) as source,
+    ):
         signature = source.signature(dims)
-        signature = with_bands(AxisNames(signature, source.positions), _listed(bands))
+        signature = with_bands(AxisNames(signature, source.positions), listed(bands))
+        signature = with_profiles(
+            AxisNames(signature, source.positions), listed(profile), [*source.frames, *source.held_out]
+        )
+        if noise_inputs:
+            signature = with_noise_inputs(source, signature, budget.bytes)
         signature = with_values(AxisNames(signature, source.positions), values, [*source.frames, *source.held_out])
         on_progress("exporting, and checking the range" if signature.profiles[0] else "exporting and checking")
-        checked = RangeCheck(ReferenceRunner(source, signature, budget), signature, staged[0]).run()
+        checked = (export_unchecked if unchecked else check_range)(source, signature, budget, staged[0])
+        checked = replace(checked, signature=with_state(checked.signature, links))
         stamp = append_stamp(staged[0], checked.signature, source.model_id())
         samples = tuple(reference_samples(source, checked))
         write_samples(staged[1], [each.sample for each in samples])
         write_reference(staged[2], Reference(stamp.model_id, source.backend, cpu_name(), samples, checked.skipped))
     names = AxisNames(checked.signature, source.positions)
-    notices = [*source.notices, *checked.notices, *_step_notices(names)]
+    notices = [*source.notices, *checked.notices, *_step_notices(names, signature)]
     if source.extension:
         notices += source.extension.notices()
     elif options != ExtensionOptions():
         notices.append(
-            "--nnz-headroom and --worst-case-capacity do not apply: they size the spconv layers of a .py file"
+            "--max-rows, --max-grid, --nnz-headroom and --worst-case-capacity do not apply: "
+            "they size the spconv layers of a .py file"
         )
     return PrepareResult(
         onnx=outputs[0],
@@ -112,8 +138,13 @@ def prepare(
     )
 
 
-def _listed(flags: str | Sequence[str]) -> Sequence[str]:
-    return [flags] if isinstance(flags, str) else flags
+def _output_paths(folder: StrPath | None, *paths: StrPath | None) -> list[Path]:
+    outputs = []
+    for (flag, name), path in zip(_OUTPUTS.items(), paths, strict=True):
+        if path is None and folder is None:
+            raise InputError(f"prepare needs --out-dir, or {flag} with the other two paths", "pass --out-dir build")
+        outputs.append(Path(folder or ".", name).expanduser() if path is None else Path(path).expanduser())
+    return outputs
 
 
 def _budget(probe_bytes: int | str, probe_seconds: float) -> ProbeBudget:
@@ -141,13 +172,13 @@ def _is_onnx(path: Path) -> bool:
 
 
 @contextmanager
-def _open_source(path: Path, npz: StrPath | None, options: ExtensionOptions) -> Iterator[Source]:
+def _open_source(path: Path, npz: StrPath | None, options: SourceOptions, sparse: ExtensionOptions) -> Iterator[Source]:
     if _is_onnx(path):
         from enginesmith.export.sources.onnx_source import OnnxSource
 
         require("onnxruntime", "cpu")
         with tempfile.TemporaryDirectory(prefix="enginesmith-") as scratch:  # noqa: SIM117
-            with closing(OnnxSource(path, npz, Path(scratch))) as source:
+            with closing(OnnxSource(path, npz, options, Path(scratch))) as source:
                 yield source
         return
     if npz is not None:
@@ -160,9 +191,10 @@ def _open_source(path: Path, npz: StrPath | None, options: ExtensionOptions) -> 
     from enginesmith.export.sources.torch_source import TorchSource
 
     with open_model_file(path) as file:
-        yield TorchSource(file, options)
+        yield TorchSource(file, options, sparse)
 
 
-def _step_notices(names: AxisNames) -> Iterator[str]:
+def _step_notices(names: AxisNames, given: Signature) -> Iterator[str]:
     for symbol, step in names.signature.steps.items():
-        yield f"{names.label([symbol])}: the model takes only {step}; other sizes will raise InvalidShapeError"
+        if step != given.steps.get(symbol):
+            yield f"{names.label([symbol])}: the model takes only {step}; other sizes will raise InvalidShapeError"

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from enginesmith.export.checking.range_check import CheckedGraph
 from enginesmith.export.checking.reference_runner import ReferenceRun
+from enginesmith.export.checking.results import CheckedGraph
 from enginesmith.export.sources.base import Source
 from enginesmith_shared.formats.onnx_files import files_id
 from enginesmith_shared.formats.reference import ReferenceSample

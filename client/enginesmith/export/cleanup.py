@@ -52,6 +52,8 @@ def name_interface(model: ir.Model, signature: Signature, outputs: Sequence[str]
 def _renamed(dim: int | ir.SymbolicDim, symbols: Mapping[str, str]) -> int | str | None:
     if isinstance(dim, int):
         return dim
+    if dim.value and dim.value in symbols:
+        return symbols[dim.value].removeprefix("(").removesuffix(")")
     return dim.value and re.sub(r"\w+", lambda word: symbols.get(word[0], word[0]), dim.value)
 
 

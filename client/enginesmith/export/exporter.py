@@ -22,12 +22,14 @@ BRANCHES_KEY = "enginesmith.size_branches"
 """Set in the metadata of a graph whose source looked at sizes, so that its range cannot be widened without it."""
 
 
-def export_graph(trace: Trace, names: AxisNames, path: Path) -> ExportedGraph:
-    """Write the graph, with no stamp yet. Raises `GraphMismatch` if the trace froze a free axis."""
-    _refuse_frozen(trace, names)
+def export_graph(trace: Trace, names: AxisNames, path: Path, *, screened: bool = True) -> ExportedGraph:
+    """Write the graph, with no stamp yet. Raises `GraphMismatch` for a frozen axis, and as `screen` does."""
+    if screened:
+        _refuse_frozen(trace, names)
     model, signature = trace.to_onnx(names.signature)
-    _refuse_frozen(trace, names)
-    screen(model, names)
+    if screened:
+        _refuse_frozen(trace, names)
+        screen(model, names)
     constants = [each.const_value for each in narrow_float64(model) if isinstance(each, ir.Value)]
     notices = _narrowing_notices(signature, any(tensor is not None and tensor.size > 1 for tensor in constants))
     stacks = cleanup.tidy(model)

@@ -17,23 +17,30 @@ def summary(result: PrepareResult) -> str:
     ]
     rows += [("output", spec.name, spec.dtype, _shape(spec.shape)) for spec in signature.outputs]
     lines = [terminal.table(["", "name", "type", "shape"], rows), ""]
-    for symbol, bounds in all_ranges(signature).items():
-        step = f", only {signature.steps[symbol]}" if symbol in signature.steps else ""
-        lines.append(f"{symbol}: {bounds.min}..{bounds.max}{step}, tuned for {bounds.opt}")
+    tuned = signature.sizes_at("opt")
+    for symbol in signature.profiles[0]:
+        bounds, step = (
+            signature.range_of(symbol),
+            f", only {signature.steps[symbol]}" if symbol in signature.steps else "",
+        )
+        lines.append(f"{symbol}: {bounds.min}..{bounds.max}{step}, tuned for {tuned[symbol]}")
+    if signature.state:
+        first, more = signature.state[0], len(signature.state) - 1
+        lines.append(f"state: {first.output} is the next call's {first.input}" + (f", and {more} more" if more else ""))
     lines += [
         f"{spec.name}: values {spec.value_bounds[0]}..{spec.value_bounds[1]}"
         for spec in signature.inputs
         if spec.value_bounds
     ]
     if len(signature.profiles) > 1:
-        for number, profile in enumerate(signature.profiles):
-            bands = {symbol: signature.range_of(symbol, number) for symbol in profile}
-            lines.append(f"profile {number}: {describe_sizes(bands)}")
+        lines += [f"profile {n}: {describe_sizes(all_ranges(signature, n))}" for n in range(len(signature.profiles))]
     lines.append(
         f"matches {result.backend} at {_count(result.sizes_checked, 'size')}, "
         f"with {_count(result.guards_checked, 'guard')} checked; worst relative L2 {result.worst_rel_l2:.1e}"
     )
-    if result.skipped:
+    if signature.unchecked:
+        lines.append("the range is unchecked: the engine may be wrong at sizes that it accepts")
+    elif result.skipped:
         lines.append(f"not checked everywhere: {_count(len(result.skipped), 'probe')} skipped")
     lines += [f"samples: {', '.join(result.samples)}", *result.report]
     lines.append(f"wrote {result.onnx}, {result.npz} and {result.reference}")

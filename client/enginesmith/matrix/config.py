@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, create_model
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model
 
 from enginesmith.export.ranges.grammar import parse_dynamic_dim
 from enginesmith.export.ranges.values import parse_input_values
@@ -62,15 +62,26 @@ class Options(_BuildKeys):  # type: ignore[misc]
 T = TypeVar("T", bound=Options)
 
 
-class ModelEntry(Options):
+class PrepareKeys(BaseModel):
+    """The keys of a model's table that go to `prepare` under their own names."""
+
+    input_values: Words = Field(default=[])
+    bands: Words = Field(default=[])
+    profile: Words = Field(default=[])
+    state: Words = Field(default=[])
+    noise_inputs: bool = False
+    unchecked: bool = False
+    nnz_headroom: float | None = None
+    worst_case_capacity: bool = False
+    max_rows: int | None = None
+    max_grid: str | None = None
+
+
+class ModelEntry(PrepareKeys, Options):
     file: str
     name: str | None = None
     npz: str | None = None
     dynamic_dims: Words = Field(default=[])
-    input_values: Words = Field(default=[])
-    bands: Words = Field(default=[])
-    nnz_headroom: float | None = None
-    worst_case_capacity: bool = False
 
 
 class _File(Options):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from enginesmith import terminal
-from enginesmith.matrix.config import Config, Model
+from enginesmith.matrix.config import Config, Model, PrepareKeys
 from enginesmith.matrix.prepare_process import prepare_in_child
 from enginesmith.service.client import Client
 from enginesmith.verification.api import verify
@@ -87,12 +87,10 @@ def _prepare(model: Model, folder: Path) -> EnginesmithError | None:
     options = model.options
     return prepare_in_child(
         model=model.file,
-        onnx_out=folder / "model.onnx",
-        npz_out=folder / "model.npz",
-        reference_out=folder / "reference.npz",
+        out_dir=folder,
         npz=model.npz,
         dynamic_dim=options.dynamic_dims,
-        **options.model_dump(include={"bands", "input_values", "nnz_headroom", "worst_case_capacity"}),
+        **options.model_dump(include=set(PrepareKeys.model_fields)),
     )
 
 

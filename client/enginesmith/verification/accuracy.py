@@ -87,7 +87,8 @@ def empty_outputs(results: Sequence[SampleResult], manifest: Manifest) -> tuple[
 
 def _with_gains(results: list[SampleResult], manifest: Manifest) -> tuple[SampleResult, ...]:
     top = manifest.sizes_at("max")
-    padded = next((each.latency_ms for each in results if top and each.sizes == top), None)
+    at_max = (each for each in results if top and (each.sizes == top or "max" in (each.label, *each.also)))
+    padded = next((each.latency_ms for each in at_max), None)
     return tuple(
         each.model_copy(update={"gain_over_padding": padded.p50 / each.latency_ms.p50})
         if padded and each.latency_ms and each.latency_ms.p50

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from enginesmith.flags import listed
 from enginesmith.verification.accuracy import empty_outputs, pair_captures, require_same_model, score_pairs
 from enginesmith.verification.evidence import Evidence, measure_here, read_evidence
 from enginesmith.verification.gates import gated_samples, latency_gate, regression_gate
@@ -49,7 +50,7 @@ def verify(
     for key, value in {**limits, "max_latency_ms": max_latency_ms, "max_regression": max_regression}.items():
         if value is not None:
             check_limit(key, value, f"--{key.replace('_', '-')}")
-    own_limits, metrics = parse_tolerances(_listed(tolerance)), [parse_metric(text) for text in _listed(metric)]
+    own_limits, metrics = parse_tolerances(listed(tolerance)), [parse_metric(text) for text in listed(metric)]
     if not metrics:
         metric_limits(own_limits, ())
     renderers: list[tuple[StrPath | None, Callable[[VerifyReport], str]]]
@@ -69,10 +70,11 @@ def verify(
         {key: each for key, each in limits.items() if each is not None}
     )
     tolerances = output_tolerances(own_limits, default, outputs)
-    any_order = [name for each in _listed(unordered) for name in matching(each, outputs, "--unordered", "output")]
+    any_order = [name for each in listed(unordered) for name in matching(each, outputs, "--unordered", "output")]
     scorer = Scorer(manifest.precision, [each.outputs for each in expected.samples], default, tolerances, any_order)
     captures = evidence.engine or evidence.graph
-    pairs = pair_captures(expected, captures) if captures else []
+    has_outputs = any(each.outputs for each in expected.samples)  # none for an unchecked graph that did not load
+    pairs = pair_captures(expected, captures) if captures and has_outputs else []
     scored = score_pairs(pairs, scorer, manifest)
     empty, measured = empty_outputs(scored, manifest), run_metrics(metrics, pairs, own_limits)
 
@@ -81,7 +83,7 @@ def verify(
     if evidence.graph and scored:
         graph_check = GraphCheck(runner=_runner(evidence.graph), passed=all(s.passed for s in scored), samples=scored)
 
-    timed = gated_samples(samples, _listed(gate_at))
+    timed = gated_samples(samples, listed(gate_at))
     gates = [latency_gate(timed, max_latency_ms)] if max_latency_ms is not None else []
     if old:
         gates.append(regression_gate(timed, engine, measure_here(old, inputs), max_regression))
@@ -97,6 +99,7 @@ def verify(
         target=manifest.target,
         precision=manifest.precision,
         precision_report=manifest.precision_report,
+        unchecked=manifest.unchecked,
         tolerance=default,
         output_tolerances=tolerances,
         unordered=tuple(dict.fromkeys(any_order)),
@@ -105,7 +108,7 @@ def verify(
         engine=engine,
         reference=Runner(backend=expected.backend, device=expected.device),
         method=evidence.engine.report.method if evidence.engine else None,
-        not_measured=evidence.not_measured,
+        not_measured=evidence.not_measured if has_outputs else "the reference has no outputs to compare it with",
         samples=samples,
         graph_check=graph_check,
         layers=evidence.engine.report.layers if evidence.engine else (),
@@ -116,10 +119,6 @@ def verify(
         for file, (_, render) in zip(staged, wanted, strict=True):
             file.write_text(render(report), encoding="utf-8")
     return report
-
-
-def _listed(flags: str | Sequence[str]) -> Sequence[str]:
-    return [flags] if isinstance(flags, str) else flags
 
 
 def _runner(captures: Captures) -> Runner:

@@ -94,6 +94,8 @@ class VerifyReport(Record):
     target: str
     precision: Precision
     precision_report: PrecisionReport
+    unchecked: bool = False
+    """Whether the ranges were stamped by `prepare --unchecked`, so that only the samples speak for them."""
     tolerance: Tolerance
     output_tolerances: dict[str, Tolerance] = Field(default_factory=dict)
     """For the outputs that have their own."""
@@ -151,4 +153,5 @@ class VerifyReport(Record):
             if gate.passed is None:
                 return f"{gate.name}: {gate.detail}"
         count = len(self.samples)
-        return f"within the {self.precision} tolerance on {count} sample{'s' * (count != 1)}"
+        unchecked = "; the rest of the range is unchecked" if self.unchecked else ""
+        return f"within the {self.precision} tolerance on {count} sample{'s' * (count != 1)}{unchecked}"

@@ -26,6 +26,7 @@ from enginesmith_shared.graph.writer import INT64, OPSET, Tensor, Writer
 from enginesmith_shared.precisions import PRECISIONS, Precision
 from enginesmith_shared.rewrites.lowering import lower
 from enginesmith_shared.scoring.records import PickedRows, Ties
+from enginesmith_shared.sparse.capacities import fit_capacities
 from enginesmith_shared.targets import Target
 
 log = logging.getLogger("enginesmith.runtime")
@@ -72,6 +73,7 @@ class TieFinder:
             return None
         try:
             model = sorted_copy(self._model)
+            fit_capacities(model)
             lower(model, Target("cpu"))
             raise_opset(model, OPSET)
             infer(model)

@@ -120,7 +120,8 @@ def _check_stamp(onnx_file: OnnxFile, stamp: Stamp) -> None:
 
     A tool that rewrites a graph keeps its metadata, so a stamp can outlive what it describes.
     """
-    values = graph_inputs(onnx_file.model)
+    hidden = {each.input for each in stamp.capacities}
+    values = [value for value in graph_inputs(onnx_file.model) if value.name not in hidden]
     outputs = {value.name for value in onnx_file.model.graph.outputs}
     promised = {spec.name for spec in stamp.outputs} | {check.output for check in stamp.checks}
     promised |= {spec.rows_from for spec in stamp.outputs if spec.rows_from}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 from pydantic import Field, PositiveInt, model_validator
@@ -45,11 +46,23 @@ class Step(Record):
             return f"multiples of {self.step}"
         return f"sizes that leave {' or '.join(map(str, self.remainders))} when divided by {self.step}"
 
+    def __and__(self, other: Step) -> Step:
+        """The sizes that both take, of which there must be some."""
+        period = math.lcm(self.step, other.step)
+        sizes = (size for start in self.remainders for size in range(start, period, self.step))
+        return Step(step=period, remainders=tuple(sorted(size for size in sizes if size in other)))
+
     def nearest(self, size: int, within: Range) -> int:
         """The valid size in `within` that is closest to `size`."""
         size = min(max(size, within.min), within.max)
-        near = (size + sign * distance for distance in range(self.step) for sign in (-1, 1))
-        return next((other for other in near if other in self and other in within), size)
+        near = [
+            other
+            for left in self.remainders
+            for below in [size - (size - left) % self.step]
+            for other in (below, below + self.step)
+            if other in within
+        ]
+        return min(near, key=lambda other: (abs(other - size), other), default=size)
 
 
 class Relation(Record):

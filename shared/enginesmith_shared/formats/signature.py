@@ -105,7 +105,10 @@ class Signature(Record):
     checks: tuple[Check, ...] = ()
     """In the order they are tested; the first that fails is raised."""
     relations: dict[str, Relation] = Field(default_factory=dict)
-    """The symbols that follow others, which themselves follow none. A symbol's own range bounds the result."""
+    """The symbols that follow others, which themselves follow none. A symbol's own range bounds the result.
+
+    prepare names such a symbol by its relation, as `P+S`.
+    """
     state: tuple[StateLink, ...] = ()
     capacities: tuple[Capacity, ...] = ()
     unchecked: bool = False
@@ -174,6 +177,7 @@ class Signature(Record):
         return {axis: size for axis, size in pairs if isinstance(axis, str)}
 
     def shapes_for(self, sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
+        sizes = self.following(sizes)
         return {
             spec.name: tuple(sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape)
             for spec in self.inputs

@@ -53,9 +53,11 @@ def has_weights(node: ir.Node) -> bool:
     """Whether it applies a learnt matrix or kernel: these are the nodes that low precision is for."""
     if op_of(node) not in WEIGHTED:
         return False
-    for value in inputs_of(node):
-        producer = value.producer()
-        tensor = weight_of(producer.inputs[0] if producer and op_of(producer) == "Transpose" else value)
+    for position, value in enumerate(inputs_of(node)):
+        views = ("Transpose", "Reshape", "Gather") if op_of(node) == "MatMul" and position == 1 else ("Transpose",)
+        while (producer := value.producer()) and op_of(producer) in views:
+            value = inputs_of(producer)[0]
+        tensor = weight_of(value)
         if tensor is not None and tensor.dtype.is_floating_point() and len(tensor.shape) > 1:
             return True
     return False

@@ -12,6 +12,7 @@ from enginesmith.export.checking.guards import Guard, first_broken
 from enginesmith.export.checking.reference_runner import ReferenceRun, ReferenceRunner, Skipped
 from enginesmith.export.exported_graph import ExportedGraph
 from enginesmith.export.ranges.axes import STATIC_WAY_OUT, AxisNames, Sizes
+from enginesmith.export.ranges.relations import nearest_valid
 from enginesmith.export.sources.base import CannotRun, Departure, Trace
 from enginesmith_shared.errors import CapacityExceededError, ExportError, InvalidValueError
 from enginesmith_shared.scoring import TOLERANCES, score_outputs
@@ -20,9 +21,11 @@ from enginesmith_shared.scoring import TOLERANCES, score_outputs
 class GraphMismatch(Exception):
     """This trace is not right across the range, though one made at `retry` might be."""
 
-    def __init__(self, error: ExportError, retry: Sizes) -> None:
+    def __init__(self, error: ExportError, retry: Sizes, guard: Guard | None = None) -> None:
         self.error = error
         self.retry = retry
+        self.guard = guard
+        """The one that those sizes break."""
 
 
 class Checker:
@@ -168,14 +171,15 @@ class Checker:
                 remedy = "start the range at 1, and treat an empty input outside the model"
             elif not fork:
                 remedy = "narrow the range, or make that code mean the same at every size"
-        return GraphMismatch(ExportError(message, f"{remedy}, {STATIC_WAY_OUT}"), sizes)
+        return GraphMismatch(ExportError(message, f"{remedy}, {STATIC_WAY_OUT}"), sizes, guard)
 
     def _culprits(self, sizes: Sizes) -> list[str]:
         """The one axis that is enough to make the graph wrong, or else all that differ from the traced sizes."""
         traced = self._trace.sizes
         moved = [symbol for symbol, size in sizes.items() if size != traced[symbol]] or list(sizes)
         for symbol in moved:
+            alone = nearest_valid(self._names.signature, traced | {symbol: sizes[symbol]}, [symbol])
             with suppress(CannotRun, Skipped):
-                if self._comparison.difference(self._reference.answer(traced | {symbol: sizes[symbol]}, keep=False)):
+                if alone and self._comparison.difference(self._reference.answer(alone, keep=False)):
                     return [symbol]
         return moved

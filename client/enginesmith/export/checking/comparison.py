@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from enginesmith.export import source_lines
-from enginesmith.export.checking.reference_runner import ReferenceRun
+from enginesmith.export.checking.reference_runner import ReferenceRun, Skipped
 from enginesmith.export.exported_graph import ExportedGraph
+from enginesmith_runtime.ort.simulation import is_out_of_memory, prepared_session
 from enginesmith_runtime.ort.ties import TieFinder
-from enginesmith_runtime.session import Session
 from enginesmith_shared.errors import CapacityExceededError, ExecutionError, ExportError, InvalidValueError
 from enginesmith_shared.formats.npz import Arrays
 from enginesmith_shared.precisions import PRECISIONS, Precision
@@ -49,7 +49,7 @@ class Comparison:
         """The outputs on the user's frames, which give each channel's scale."""
         self.last_rel_l2 = 0.0
         try:
-            self._session = Session(graph.signature, "cpu", graph.path)
+            self._session = prepared_session(graph.model, graph.signature, graph.path)
         except ExecutionError as error:
             failure = self._failure(error)
             raise ExportError(
@@ -66,6 +66,8 @@ class Comparison:
     def difference(self, answer: ReferenceRun, rounding: float | None = None) -> Difference | None:
         """How the graph departs from `answer`, if it does. Its own checks raise, as they would in an engine.
 
+        Raises `Skipped` if it runs out of memory.
+
         With `rounding`, a relative L2 that is known to be harmless, errors well above that count too.
         """
         try:
@@ -73,6 +75,8 @@ class Comparison:
         except (CapacityExceededError, InvalidValueError):
             raise
         except ExecutionError as error:
+            if is_out_of_memory(error):
+                raise Skipped("this machine ran out of memory running the exported graph") from error
             failure = self._failure(error)
             return Difference(f"it fails: {failure.text}", failure.stack)
         if list(outputs) != list(answer.outputs):
@@ -95,7 +99,7 @@ class Comparison:
         found: dict[Precision, Ties] = {}
         if not self._finder.has_decisions:
             return found
-        with suppress(CapacityExceededError):
+        with suppress(CapacityExceededError, ExecutionError):
             outputs = self._session.run(answer.inputs)
             scores = self._scorer(answer, None).score(answer.outputs, outputs)
             # The graph may itself have taken a tie the other way.

@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 import sympy
 
-from enginesmith.export.ranges.axes import Sizes, all_ranges
+from enginesmith.export.ranges.axes import Sizes, all_ranges, step_of
+from enginesmith.export.ranges.relations import nearest_valid
 from enginesmith.export.source_lines import Line
 from enginesmith_shared.formats.npz import Array
 from enginesmith_shared.formats.ranges import Range, Step
@@ -136,8 +137,8 @@ def violations(guard: Guard, earlier: Sequence[Guard], signature: Signature, tra
     The model reaches a guard only where the `earlier` ones hold, so such sizes are preferred.
     """
     ranges = all_ranges(signature)
-    base = {symbol: signature.steps.get(symbol, Step()).nearest(traced[symbol], ranges[symbol]) for symbol in ranges}
-    found = [_breaking(guard, grid) for grid in _grids(guard, signature, base)]
+    base = {symbol: step_of(signature, symbol).nearest(traced[symbol], ranges[symbol]) for symbol in ranges}
+    found = [_breaking(guard, grid, signature) for grid in _grids(guard, signature, base)]
     points = {symbol: np.concatenate([each[symbol] for each in found]) for symbol in guard.symbols}
     reached = np.ones(len(points[guard.symbols[0]]), bool)
     if not reached.size:
@@ -149,7 +150,8 @@ def violations(guard: Guard, earlier: Sequence[Guard], signature: Signature, tra
     distance = sum(np.abs(sizes - base[symbol]) for symbol, sizes in points.items())
     by_volume = np.argsort(np.prod([sizes + 1.0 for sizes in points.values()], axis=0), kind="stable")
     chosen = dict.fromkeys([np.argmin(distance), by_volume[0], by_volume[len(by_volume) // 2], by_volume[-1]])
-    return [base | {symbol: int(sizes[index]) for symbol, sizes in points.items()} for index in chosen]
+    moved = (base | {symbol: int(sizes[index]) for symbol, sizes in points.items()} for index in chosen)
+    return [valid for sizes in moved if (valid := nearest_valid(signature, sizes, guard.symbols))]
 
 
 def _grids(guard: Guard, signature: Signature, base: Sizes) -> Iterator[dict[str, Array]]:
@@ -159,7 +161,7 @@ def _grids(guard: Guard, signature: Signature, base: Sizes) -> Iterator[dict[str
     constants = [abs(int(number)) for number in guard.condition.atoms(sympy.Integer) if abs(number) < 2**31]
 
     def sizes(symbol: str, count: int) -> Array:
-        return valid_sizes(ranges[symbol], signature.steps.get(symbol, Step()), count, [*constants, base[symbol]])
+        return valid_sizes(ranges[symbol], step_of(signature, symbol), count, [*constants, base[symbol]])
 
     widths = {symbol: ranges[symbol].max - ranges[symbol].min + 1 for symbol in symbols}
     if len(symbols) == 1 or math.prod(widths.values()) <= GRID_POINTS:
@@ -171,8 +173,15 @@ def _grids(guard: Guard, signature: Signature, base: Sizes) -> Iterator[dict[str
         yield {symbol: sizes(symbol, count if symbol == dense else sampled) for symbol in symbols}
 
 
-def _breaking(guard: Guard, grid: dict[str, Array]) -> dict[str, Array]:
-    holds = guard.holds(dict(zip(grid, np.ix_(*grid.values()), strict=True)))
+def _breaking(guard: Guard, grid: dict[str, Array], signature: Signature) -> dict[str, Array]:
+    sizes: dict[str, Any] = dict(zip(grid, np.ix_(*grid.values()), strict=True))
+    holds, ranges = guard.holds(sizes), all_ranges(signature)
+    for name, relation in signature.relations.items():  # leave out sizes at which a follower cannot be in its range
+        least, most = (relation.of({s: getattr(ranges[s], end) for s in ranges} | sizes) for end in ("min", "max"))
+        own = signature.range_of(name)
+        holds = holds | (least > own.max) | (most < own.min)
+        if grid.keys() >= relation.terms.keys() and (step := signature.steps.get(name)):
+            holds = holds | ~np.isin(least % step.step, step.remainders)
     broken = np.flatnonzero(~holds)
     if len(broken) > _KEPT_POINTS:
         broken = np.concatenate([np.random.default_rng(0).choice(broken, _KEPT_POINTS), broken[[0, -1]]])

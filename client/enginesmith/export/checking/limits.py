@@ -9,10 +9,10 @@ import numpy as np
 from enginesmith.export import source_lines
 from enginesmith.export.checking.guards import Guard, first_broken
 from enginesmith.export.checking.reference_runner import ReferenceRunner
-from enginesmith.export.ranges.axes import STATIC_WAY_OUT, AxisNames, Sizes, all_ranges
-from enginesmith.export.ranges.bands import with_step
+from enginesmith.export.ranges.axes import STATIC_WAY_OUT, AxisNames, Sizes, all_ranges, sizes_in, step_of
+from enginesmith.export.ranges.relations import nearest_valid, tightened
 from enginesmith.export.sources.base import CannotRun
-from enginesmith_shared.errors import ExportError
+from enginesmith_shared.errors import ExportError, InputError
 from enginesmith_shared.formats.npz import Array
 from enginesmith_shared.formats.ranges import Range, Step
 from enginesmith_shared.formats.signature import Signature
@@ -21,6 +21,7 @@ _PREDICTED_SIZES = 1 << 16
 _SCANNED_SIZES = 260
 _SCANNED_AT_LEAST = 24
 _MAX_REMAINDERS = 256
+_RELATE = "if one is a sum or a multiple of others, say so, as in @P+S or @2*H"
 
 
 class Limits:
@@ -35,7 +36,7 @@ class Limits:
         self._guards = guards
         self._signature = names.signature
         self._ranges = all_ranges(names.signature)
-        self._example = names.signature.sizes_of(names.signature.example_shapes)
+        self._example = sizes_in(names.signature)
 
     def exclude(self, sizes: Sizes, error: CannotRun) -> Signature:
         """A signature whose steps leave out `sizes`; raises `ExportError` if steps cannot describe the failure."""
@@ -45,7 +46,7 @@ class Limits:
             raise self._combination_error(sizes, moved, error)
         size, bounds = sizes[symbol], self._ranges[symbol]
         self._refuse_untied(symbol, size)
-        step = self._find_step(symbol, size)
+        step = self._find_step(symbol, size) & step_of(self._signature, symbol)
         if not (self._runs(symbol, bounds.min) and self._runs(symbol, bounds.max)):
             raise self._end_error(symbol, step)
         if size in step or bounds.min not in step or bounds.max not in step:
@@ -55,13 +56,20 @@ class Limits:
             )
         if self._signature.steps.get(symbol) == step:
             raise self._combination_error(sizes, moved, error)
-        return with_step(self._signature, symbol, step, self._names.label([symbol]))
+        try:
+            return tightened(self._signature.model_copy(update={"steps": self._signature.steps | {symbol: step}}))
+        except InputError as problem:
+            raise InputError(f"{self._names.label([symbol])}, {problem.message}", problem.hint) from None
+
+    def _along(self, symbol: str, size: int) -> Sizes:
+        sizes = self._example | {symbol: size}
+        return nearest_valid(self._signature, sizes, [symbol]) or sizes
 
     def _runs(self, symbol: str, size: int) -> bool:
-        return self._reference.failure(self._example | {symbol: size}) is None
+        return self._reference.failure(self._along(symbol, size)) is None
 
     def _cannot_run(self, symbol: str, size: int, which: str) -> str:
-        sizes = self._example | {symbol: size}
+        sizes = self._along(symbol, size)
         at = self._names.at(sizes, [symbol])
         return f"{self._names.label([symbol])}: the model cannot run at {at}, {which}: {self._reference.failure(sizes)}"
 
@@ -107,7 +115,7 @@ class Limits:
         end, which = (bounds.max, "max") if self._runs(symbol, bounds.min) else (bounds.min, "min")
         low, high = (self._furthest(symbol, size, step) for size in (bounds.min, bounds.max))
         if low == high:
-            hint = f"it runs only at size {low}. If another input's axis must match it, free both under one @symbol"
+            hint = f"it runs only at size {low}. If another axis must match it, free both under one @symbol; {_RELATE}"
         else:
             name = f"@{symbol}" if len(self._names.places(symbol)) > 1 else ""
             hint = f"use a range that can run, such as --dynamic-dim '{self._names.flag(symbol)}={low}..{high}{name}'"
@@ -150,7 +158,8 @@ class Limits:
         return ExportError(
             f"{self._names.label(symbols)}: the model cannot run at {self._names.at(sizes, symbols)} together: "
             f"{error}{where}",
-            f"each axis varies on its own, so narrow the ranges until every combination runs, {STATIC_WAY_OUT}",
+            f"each axis varies on its own, so narrow the ranges until every combination runs; {_RELATE}, "
+            + STATIC_WAY_OUT,
         )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from enginesmith.export.checking.probe_counts import regrouped
 from enginesmith.export.checking.probe_values import is_whole
 from enginesmith.export.ranges.axes import Sizes
 from enginesmith_shared.formats.npz import Array, Arrays
@@ -25,7 +26,8 @@ def input_bytes(signature: Signature, sizes: Sizes) -> int:
 def derive(frames: Sequence[Sample], signature: Signature, sizes: Sizes, *, new_values: bool = True) -> Arrays:
     """Inputs of `sizes`, from the frame that supplies most of their values.
 
-    With `new_values`, a sequence such as 0, 1, 2 is continued, and coordinates that are distinct stay so.
+    With `new_values`, a sequence such as 0, 1, 2 is continued, coordinates that are distinct stay so, and offsets
+    follow their rows.
     """
     shapes = signature.shapes_for(sizes)
 
@@ -37,7 +39,9 @@ def derive(frames: Sequence[Sample], signature: Signature, sizes: Sizes, *, new_
     arrays = dict(frame.inputs)
     for spec in signature.inputs:
         array, shape = arrays[spec.name], shapes[spec.name]
-        if new_values and array.dtype.kind != "b" and array.size and is_whole(array):
+        if new_values and (offsets := regrouped(spec, frames, signature, sizes)) is not None:
+            arrays[spec.name] = offsets
+        elif new_values and array.dtype.kind != "b" and array.size and is_whole(array):
             arrays[spec.name] = _with_distinct_rows(_continued(array, shape, spec), shape, rng)
     return {name: _resized(arrays[name], shape, rng) for name, shape in shapes.items()}
 
@@ -45,8 +49,9 @@ def derive(frames: Sequence[Sample], signature: Signature, sizes: Sizes, *, new_
 def refit_indices(inputs: Arrays, frames: Sequence[Sample], signature: Signature, sizes: Sizes) -> Arrays | None:
     """Where integers may be indices into a free axis, or lengths along it, bring them within its new size."""
     refitted = dict(inputs)
-    for name, array in inputs.items():
-        if array.dtype.kind != "i" or not array.size:
+    for spec in signature.inputs:
+        name, array = spec.name, inputs[spec.name]
+        if array.dtype.kind != "i" or not array.size or spec.values:
             continue
         for symbol, size in sizes.items():
             room = min(signature.sizes_of(f.shapes)[symbol] - int(f.inputs[name].max(initial=0)) for f in frames)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from enginesmith.export.checking import probe_inputs
 from enginesmith.export.checking.limits import Limits
 from enginesmith.export.checking.probe_sizes import Probe, corner_probes, stored_probes, sweep_probes
 from enginesmith.export.checking.reference_runner import ReferenceRun, ReferenceRunner, Skipped
-from enginesmith.export.ranges.axes import AxisNames, Sizes, all_ranges
+from enginesmith.export.ranges.axes import AxisNames, Sizes, all_ranges, sizes_in, step_of
+from enginesmith.export.ranges.bands import has_profile
+from enginesmith.export.ranges.relations import nearest_valid, valid_sizes_at
 from enginesmith.export.sources.base import CannotRun, Trace
-from enginesmith_shared.formats.ranges import Step
 from enginesmith_shared.formats.signature import Signature, describe_sizes
 
 _TRACE_SIZES_TRIED = 64
@@ -31,7 +32,7 @@ class ProbePlan:
     def __init__(self, reference: ReferenceRunner, signature: Signature) -> None:
         self._reference = reference
         self._signature = signature
-        self._example = signature.sizes_of(signature.example_shapes)
+        self._example = sizes_in(signature)
         self._skipped: dict[object, str] = {}
 
     @property
@@ -46,6 +47,14 @@ class ProbePlan:
     def note_skipped(self, sentence: str) -> None:
         self._skipped[sentence] = sentence
 
+    @contextmanager
+    def noting_skip(self, probe: Probe) -> Iterator[None]:
+        try:
+            yield
+        except Skipped as reason:
+            text = f"the {probe.label} probe ({describe_sizes(probe.sizes)}) was skipped: {reason}"
+            self._skipped.setdefault(self._reference.key(probe.sizes), text)
+
     def trace_sizes(self, near: Sizes | None = None) -> Sizes:
         """Sizes to trace at, by default near the example's.
 
@@ -54,20 +63,23 @@ class ProbePlan:
         sizes = self._example if near is None else near
         for symbol, bounds in all_ranges(self._signature).items():
             if sizes[symbol] < 2 and bounds.min < bounds.max:
+                step = step_of(self._signature, symbol)
                 larger = [*range(2, min(max(bounds.max, 2), _TRACE_SIZES_TRIED) + 1), bounds.max]
-                candidates = (sizes | {symbol: size} for size in larger)
-                sizes = next((each for each in candidates if self._reference.failure(each) is None), sizes)
+                moved = (sizes | {symbol: size} for size in larger if size in step)
+                candidates = (nearest_valid(self._signature, each, [symbol]) for each in moved)
+                sizes = next((each for each in candidates if each and self._reference.failure(each) is None), sizes)
         return sizes
 
     def stored(self) -> list[Probe]:
         """The probes for the npz. Where the max is beyond the budget, the largest size within it stands in."""
         probes = stored_probes(self._signature)
-        sizes, ranges = self._signature.sizes_at("max"), all_ranges(self._signature)
+        top, ranges = valid_sizes_at(self._signature, "max") or self._example, all_ranges(self._signature)
+        sizes = top
         while any(sizes[symbol] > self._example[symbol] for symbol in sizes) and not self._reference.affords(sizes):
-            steps = {symbol: self._signature.steps.get(symbol, Step()) for symbol in sizes}
+            steps = {symbol: step_of(self._signature, symbol) for symbol in sizes}
             halved = {s: steps[s].nearest(max(size // 2, self._example[s]), ranges[s]) for s, size in sizes.items()}
             sizes = self._example if halved == sizes else halved
-        is_new = sizes not in (self._example, self._signature.sizes_at("max"))
+        is_new = sizes not in (self._example, top) and has_profile(self._signature, sizes)
         return [*probes, Probe("large", sizes)] if is_new else probes
 
     def fixed(self) -> list[Probe]:
@@ -79,10 +91,8 @@ class ProbePlan:
         """Run the source model at each probe, noting those that are skipped. Use it inside `until_runnable`."""
         for probe in probes:
             try:
-                yield probe, self._reference.answer(probe.sizes, required=required)
-            except Skipped as reason:
-                text = f"the {probe.label} probe ({describe_sizes(probe.sizes)}) was skipped: {reason}"
-                self._skipped.setdefault(self._reference.key(probe.sizes), text)
+                with self.noting_skip(probe):
+                    yield probe, self._reference.answer(probe.sizes, required=required)
             except CannotRun as error:
                 raise _Unrunnable(probe.sizes, error) from None
 

@@ -32,7 +32,7 @@ def value_probes(frames: Sequence[Sample], signature: Signature) -> Iterator[Val
     free = {
         spec.name: np.concatenate([frame.inputs[spec.name].ravel() for frame in frames])
         for spec in signature.inputs
-        if not spec.value_bounds and example.inputs[spec.name].size
+        if not (spec.value_bounds or spec.values) and example.inputs[spec.name].size
     }
 
     def changed(label: str, names: Sequence[str], change: Callable[[str, Array], Array]) -> Sample:

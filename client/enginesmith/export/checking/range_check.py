@@ -1,6 +1,6 @@
 """Exporting a model and checking the result across its range.
 
-1. Trace the model, and read the guards of the trace.
+1. Trace the model, and read the guards of the trace. If they relate axes, start again with that relation.
 2. Run the source model at the ends of the range and at sizes that break a guard. Sizes that cannot run become a
    step or a refusal.
 3. Convert the trace, and compare the graph with the source model at all those sizes.
@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import closing, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,37 +21,39 @@ from enginesmith.export.checking.branches import find_violations
 from enginesmith.export.checking.checker import Checker, GraphMismatch
 from enginesmith.export.checking.comparison import Comparison
 from enginesmith.export.checking.empty_sides import check_empty_sides
+from enginesmith.export.checking.narrowing import (
+    Narrowed,
+    adopt_library_relation,
+    adopt_required_relations,
+    with_shape_values,
+)
 from enginesmith.export.checking.probe_plan import ProbePlan
 from enginesmith.export.checking.probe_sizes import corner_probes, stored_probes
 from enginesmith.export.checking.probe_values import value_probes
-from enginesmith.export.checking.reference_runner import ReferenceRun, ReferenceRunner, Skipped
+from enginesmith.export.checking.reference_runner import ProbeBudget, ReferenceRun, ReferenceRunner, Skipped
+from enginesmith.export.checking.results import CheckedGraph, CheckedSample, with_probes
+from enginesmith.export.checking.screening import ValuesSetShapes, takes_value_range
 from enginesmith.export.exporter import export_graph
-from enginesmith.export.ranges.axes import Sizes
-from enginesmith.export.sources.base import CannotRun, Trace
+from enginesmith.export.ranges.axes import Sizes, sizes_in
+from enginesmith.export.sources.base import CannotRun, DependsOnValues, Source, Trace
 from enginesmith_shared.errors import CapacityExceededError, ExportError
 from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.formats.signature import Signature
-from enginesmith_shared.precisions import Precision
-from enginesmith_shared.scoring import Ties
 
 
-@dataclass(frozen=True)
-class CheckedSample:
-    sample: Sample
-    run: ReferenceRun
-    ties: dict[Precision, Ties]
-
-
-@dataclass(frozen=True)
-class CheckedGraph:
-    signature: Signature
-    samples: list[CheckedSample]
-    """Those to store, the example first."""
-    sizes_checked: int
-    guards_checked: int
-    worst_rel_l2: float
-    skipped: tuple[str, ...]
-    notices: list[str]
+def check_range(source: Source, signature: Signature, budget: ProbeBudget, path: Path) -> CheckedGraph:
+    """Write the graph, with no stamp yet; raises `ExportError` if it cannot be made right."""
+    notices: list[str] = []
+    while True:
+        try:
+            checked = RangeCheck(ReferenceRunner(source, signature, budget), signature, path).run()
+        except Skipped as reason:  # a probe is skipped, and one of the user's frames cannot be
+            raise ExportError(f"a frame cannot be checked: {reason}", "free memory, or use smaller frames") from None
+        except Narrowed as narrowed:
+            signature = narrowed.signature
+            notices += narrowed.notices
+        else:
+            return replace(checked, notices=[*notices, *checked.notices])
 
 
 class RangeCheck:
@@ -63,12 +65,14 @@ class RangeCheck:
         self._frames = [(each, reference.run_frame(each)) for each in (*self._source.frames, *self._source.held_out)]
 
     def run(self) -> CheckedGraph:
-        """Write the graph, with no stamp yet; raises `ExportError` if it cannot be made right."""
+        """As `check_range`, but raises `Narrowed` where that starts again."""
         self._calibrate()
         first = self._plan.trace_sizes()
         try:
             return self._attempt(first)
         except GraphMismatch as mismatch:
+            if mismatch.guard:
+                adopt_library_relation(mismatch.guard, self._reference, self._plan.names)
             if (second := self._plan.trace_sizes(mismatch.retry)) != first:
                 with suppress(GraphMismatch, ExportError):
                     return self._attempt(second)
@@ -86,21 +90,40 @@ class RangeCheck:
                         samples.append(Sample(probe.label, inputs, probe=True))
             extension.calibrate(self._source.run, samples)
 
+    def _trace(self, sizes: Sizes) -> Trace:
+        """Where the model takes Python numbers from a small integer input, the trace needs that input fixed."""
+        names, frames = self._plan.names, [frame for frame, _ in self._frames]
+        try:
+            return self._reference.trace(sizes, names)
+        except DependsOnValues:
+            specs = names.signature.inputs
+            small = [spec.name for spec in specs if takes_value_range(spec) and not (spec.values or spec.value_bounds)]
+            for inputs in [[name] for name in small] + [small] * (len(small) > 1):
+                narrowed = with_shape_values(names, inputs, frames)
+                with suppress(ExportError):
+                    self._reference.trace(sizes, replace(names, signature=narrowed.signature))
+                    raise narrowed from None
+            raise
+
     def _attempt(self, sizes: Sizes) -> CheckedGraph:
         plan = self._plan
-        trace = self._reference.trace(sizes, plan.names)
+        trace = self._trace(sizes)
+        adopt_required_relations(trace.guards(), self._reference, plan.names)
         plan.until_runnable(trace, lambda: list(plan.runs(plan.fixed())))
-        exported = export_graph(trace, plan.names, self._path)
+        try:
+            exported = export_graph(trace, plan.names, self._path)
+        except ValuesSetShapes as found:
+            raise with_shape_values(plan.names, found.inputs, [frame for frame, _ in self._frames]) from None
         with closing(Comparison(exported)) as comparison:
             checker = Checker(comparison, exported, trace, self._reference, plan.names)
             for frame, run in self._frames:
                 # Capacities were not calibrated on a held-out frame. If it overflows, verify says so.
                 with suppress(CapacityExceededError) if frame.held_out else nullcontext():
-                    checker.check_frame(frame.label, exported.signature.sizes_of(frame.shapes), run)
+                    checker.check_frame(frame.label, sizes_in(exported.signature, frame.shapes), run)
             if tests := trace.empty_tests():
                 check_empty_sides(tests, self._reference, comparison, plan.names.signature)
             plan.until_runnable(trace, lambda: self._check_sizes(checker, trace))
-            samples = [*self._with_stored_probes(), *self._check_values(checker)]
+            samples = [*with_probes(self._frames, plan.runs(plan.stored())), *self._check_values(checker)]
             checked = [CheckedSample(sample, run, comparison.ties(run)) for sample, run in samples]
         ranges = plan.names.signature
         return CheckedGraph(
@@ -112,19 +135,6 @@ class RangeCheck:
             plan.skipped,
             [*exported.notices, *self._reference.notices.values()],
         )
-
-    def _with_stored_probes(self) -> list[tuple[Sample, ReferenceRun]]:
-        """The frames, then the probes. A point that has an earlier sample's shapes is listed under its `also`."""
-        samples = [(replace(frame, also=()), run) for frame, run in self._frames]
-        for point, run in self._plan.runs(self._plan.stored()):
-            probe = Sample(point.label, run.inputs, probe=True)
-            for number, (known, its_run) in enumerate(samples):
-                if known.shapes == probe.shapes and not known.held_out:
-                    samples[number] = replace(known, also=(*known.also, probe.label)), its_run
-                    break
-            else:
-                samples.append((probe, run))
-        return samples
 
     def _check_values(self, checker: Checker) -> Iterator[tuple[Sample, ReferenceRun]]:
         """Gives the probes to store."""
@@ -144,17 +154,18 @@ class RangeCheck:
         plan = self._plan
         for probe, run in plan.runs(plan.fixed()):
             if not checker.is_checked(probe.sizes):
-                checker.check(probe.sizes, run)
+                with plan.noting_skip(probe):
+                    checker.check(probe.sizes, run)
         # The probes below were not calibrated on. Where one overflows, an engine raises just as this graph does.
         for violation in find_violations(trace, self._reference, plan.names):
             if isinstance(violation, str):
                 plan.note_skipped(violation)
                 continue
             for _, run in plan.runs([violation.probe], required=True):
-                with suppress(CapacityExceededError):
+                with suppress(CapacityExceededError), plan.noting_skip(violation.probe):
                     checker.check_violation(violation, run)
         for probe, run in plan.sweep(trace, checker.is_checked):
-            with suppress(CapacityExceededError):
+            with suppress(CapacityExceededError, Skipped):
                 checker.check(probe.sizes, run)
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from enginesmith.export.checking import probe_inputs
-from enginesmith.export.ranges.axes import AxisNames, Sizes
+from enginesmith.export.checking.probe_counts import Placeholder, find_placeholder
+from enginesmith.export.ranges.axes import AxisNames, Sizes, all_ranges, sizes_in
 from enginesmith.export.sources.base import CannotRun, NoValidInputs, Source, TooLarge, Trace
 from enginesmith_shared.errors import InputError, InvalidValueError
 from enginesmith_shared.formats.npz import Arrays
@@ -46,6 +48,7 @@ class ReferenceRunner:
         self._trace: Trace | None = None
         """The latest. It tells what a size will cost before it is run."""
         self._signature = signature
+        self._symbols = list(all_ranges(signature))
         self._budget = budget
         self._spent = 0.0
         self._slowest: tuple[float, Sizes] | None = None
@@ -55,7 +58,7 @@ class ReferenceRunner:
         """By the input that each is about."""
 
     def key(self, sizes: Sizes) -> tuple[int, ...]:
-        return tuple(sizes[symbol] for symbol in self._signature.profiles[0])
+        return tuple(sizes[symbol] for symbol in self._symbols)
 
     def run(self, inputs: Arrays) -> ReferenceRun:
         start = time.perf_counter()
@@ -69,12 +72,12 @@ class ReferenceRunner:
         except CannotRun as error:
             raise InputError(f"the model fails on its {frame.label}: {error}", "correct those inputs") from error
         if not frame.held_out:
-            self._results.setdefault(self.key(self._signature.sizes_of(frame.shapes)), run)
+            self._results.setdefault(self.key(sizes_in(self._signature, frame.shapes)), run)
         return run
 
     def run_values(self, probe: Sample) -> ReferenceRun:
         """Run a probe of values; raises `Skipped`."""
-        self._check_time(self._signature.sizes_of(probe.shapes))
+        self._check_time(sizes_in(self._signature, probe.shapes))
         start = time.thread_time()
         try:
             return self.run(probe.inputs)
@@ -167,13 +170,19 @@ class ReferenceRunner:
         return answer
 
     def _run_refitting(self, inputs: Arrays, sizes: Sizes) -> ReferenceRun:
-        """Run `inputs`. If the model rejects them, try with only the frames' values, and then with indices refitted."""
+        """Run `inputs`. If the model rejects them, mend a placeholder's count, repeat values, or refit indices."""
         try:
             return self.run(inputs)
         except CannotRun as error:
             if self.source.extension or type(error) is not CannotRun:
                 raise
             failure = error
+        variants = list(self._placeholder.variants(inputs, self._signature, sizes)) if self._placeholder else []
+        for variant in filter(None, variants):
+            with suppress(CannotRun):
+                return self.run(variant)
+        if self._placeholder and None in variants:
+            raise NoValidInputs(f"input {self._placeholder.input} is too short for its ids {self._placeholder.id}")
         repeated = probe_inputs.derive(self.source.frames, self._signature, sizes, new_values=False)
         if extended := [name for name, array in inputs.items() if not np.array_equal(array, repeated[name], True)]:
             with suppress(CannotRun):
@@ -190,6 +199,15 @@ class ReferenceRunner:
         if refitted is None:
             raise failure
         return self.run(refitted)
+
+    @cached_property
+    def _placeholder(self) -> Placeholder | None:
+        def runs(inputs: Arrays) -> bool:
+            with suppress(CannotRun):
+                return bool(self.run(inputs))
+            return False
+
+        return find_placeholder(self.source.frames[0].inputs, runs)
 
     def _tensor_bytes(self, sizes: Sizes) -> list[int]:
         return [

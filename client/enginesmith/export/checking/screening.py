@@ -17,6 +17,7 @@ VALUE_SHAPE_REMEDY = (
     "take that size from an axis of an input and free it with --dynamic-dim, "
     "or pass it as a plain Python number, which builds statically for that value"
 )
+NOISE_REMEDY = "pass --noise-inputs, which makes inputs of normal and uniform noise, or leave it out in eval mode"
 # The operands whose values set the shape of the result
 _SHAPE_OPERANDS = {
     "ConstantOfShape": (0,),
@@ -44,26 +45,40 @@ _FORGET_VALUES = {
     "Less",
     "LessOrEqual",
 }
-_SCALAR_LIKE = 8
+SCALAR_LIKE = 8
+
+
+class ValuesSetShapes(Exception):
+    """The values of these inputs set shapes, and can be given a range."""
+
+    def __init__(self, inputs: list[str]) -> None:
+        self.inputs = inputs
 
 
 def screen(model: ir.Model, names: AxisNames) -> None:
+    """Raises `ExportError` or `ValuesSetShapes`."""
     for node in model_nodes(model):
         if op_of(node) in RANDOM:
             raise ExportError(
                 f"the model draws random numbers in eval mode ({node.op_type}), so no engine can be compared with it"
                 f"{_place(node)}",
-                "take the noise as an input, or leave it out in eval mode",
+                NOISE_REMEDY,
             )
+    limitable = []
     for value, spec in zip(model.graph.inputs, names.signature.inputs, strict=True):
         could_hold_sizes = spec.dtype in ("int32", "int64") or is_scalar_like(spec)
         if spec.values is None and could_hold_sizes and (user := _shape_user(value)):
+            if takes_value_range(spec):
+                limitable.append(spec.name)
+                continue
             free = ", ".join(names.flag(symbol) for symbol in names.signature.profiles[0])
             raise ExportError(
                 f"input {names.positions.index(spec.name)} ({spec.name}): its values set a shape ({user.op_type}), "
                 f"and a range covers only the sizes of axes{f' ({free})' if free else ''}{_place(user)}",
                 VALUE_SHAPE_REMEDY,
             )
+    if limitable:
+        raise ValuesSetShapes(limitable)
 
 
 def _place(node: ir.Node) -> str:
@@ -71,7 +86,12 @@ def _place(node: ir.Node) -> str:
 
 
 def is_scalar_like(spec: InputSpec) -> bool:
-    return all(isinstance(axis, int) for axis in spec.shape) and math.prod(spec.example_shape) <= _SCALAR_LIKE
+    return all(isinstance(axis, int) for axis in spec.shape) and math.prod(spec.example_shape) <= SCALAR_LIKE
+
+
+def takes_value_range(spec: InputSpec) -> bool:
+    """Whether TensorRT can be told the least and the greatest of each of its values."""
+    return spec.dtype in ("int32", "int64") and is_scalar_like(spec)
 
 
 def _shape_user(source: ir.Value) -> ir.Node | None:

@@ -8,6 +8,7 @@ from typing import Any
 from enginesmith.export import source_lines
 from enginesmith.export.checking.screening import VALUE_SHAPE_REMEDY, is_scalar_like
 from enginesmith.export.ranges.axes import STATIC_WAY_OUT, AxisNames
+from enginesmith.export.sources.base import DependsOnValues
 from enginesmith_shared.errors import ExportError
 
 _DATA_DEPENDENT = ("GuardOnDataDependentSymNode", "DataDependentOutputException")
@@ -27,7 +28,7 @@ def trace_error(error: Exception, names: AxisNames) -> ExportError:
         if suspects := " or ".join(f"input {names.positions.index(name)} ({name})" for name in small):
             hint += f". If the value is that of {suspects}, {VALUE_SHAPE_REMEDY}"
         cause = "the model decides in Python on a tensor's values, or on a size that follows from them"
-        return ExportError(f"{_with_free_axes(names)}{cause}, and a graph keeps only one outcome{where}", hint)
+        return DependsOnValues(f"{_with_free_axes(names)}{cause}, and a graph keeps only one outcome{where}", hint)
     if any(line.file.endswith("rnn.py") and not line.is_model_code for line in stack):
         return ExportError(
             f"{_with_free_axes(names)}PyTorch cannot trace a packed sequence, whose layout follows its values{where}",

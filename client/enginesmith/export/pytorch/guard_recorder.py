@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 import sympy
@@ -13,15 +14,17 @@ from enginesmith.export import source_lines
 from enginesmith.export.checking.guards import Guard
 from enginesmith.export.pytorch import private
 from enginesmith.export.pytorch.symbolic_python import Namespace
+from enginesmith_shared.formats.ranges import Relation
 
 
 class GuardRecorder:
     """For one trace. `free_axes` has, for each input, the symbol of each axis that is free."""
 
-    def __init__(self, free_axes: Sequence[dict[int, str]]) -> None:
+    def __init__(self, free_axes: Sequence[dict[int, str]], relations: Mapping[str, Relation] | None = None) -> None:
         self.free_axes = free_axes
+        self._relations = relations or {}
         self.symbols: dict[Any, Any] = {}
-        """PyTorch's symbols, and ours for each."""
+        """PyTorch's symbols, and for each one of ours, or the sum that a follower stands for."""
         self.freezers: list[Namespace] = []
         """The globals of the code that turned a size into a Python number."""
         self.empty_tests: dict[source_lines.Step, None] = {}
@@ -37,7 +40,7 @@ class GuardRecorder:
             for dim, symbol in axes.items()
             if isinstance(tensor.shape[dim], torch.SymInt)
         ]
-        self.symbols = {private.expression_of(size): sympy.Symbol(symbol, integer=True) for symbol, size in sizes}
+        self.symbols = {private.expression_of(size): self._expression(symbol) for symbol, size in sizes}
         first: dict[str, Any] = {}
         for symbol, size in sizes:
             private.assume(first.setdefault(symbol, size) == size)
@@ -60,13 +63,12 @@ class GuardRecorder:
 
     def is_frozen(self, symbol: str) -> bool:
         """Whether the trace made a free axis a constant."""
-        theirs = [key for key, ours in self.symbols.items() if ours.name == symbol]
+        theirs = [key for key, ours in self.symbols.items() if ours == self._expression(symbol)]
         return bool(theirs and self._environment and self._environment.is_constant(theirs[0]))
 
     def assume_some_rows(self, condition: Any, counts: Sequence[Any]) -> bool | None:
         """The truth of a condition of the model's that is the same for all counts above zero. None for any other."""
-        frames = list(source_lines.frames_from(inspect.currentframe()))[1:]
-        asker = next(frame for frame in frames if not frame.f_code.co_filename.endswith(private.GUARD_MACHINERY))
+        _, asker = _asking_frames()
         positive = {each: sympy.Dummy(integer=True, positive=True) for each in condition.free_symbols}
         truth = condition.xreplace(positive)
         if truth not in (sympy.true, sympy.false) or not source_lines.line_of(asker).is_model_code:
@@ -76,10 +78,19 @@ class GuardRecorder:
             self.empty_tests[source_lines.line_of(asker), asker.f_lasti] = None
         return bool(truth)
 
+    def _expression(self, symbol: str) -> Any:
+        relation = self._relations.get(symbol) or Relation(terms={symbol: 1})
+        return relation.of({each: sympy.Symbol(each, integer=True) for each in relation.terms})
+
     def _record(self, condition: Any) -> None:
-        frames = list(source_lines.frames_from(inspect.currentframe()))[1:]
-        asker = next(frame for frame in frames if not frame.f_code.co_filename.endswith(private.GUARD_MACHINERY))
+        frames, asker = _asking_frames()
         is_branch = source_lines.line_of(asker).is_model_code
         self._recorded.append(Guard(condition, tuple(map(source_lines.line_of, reversed(frames))), is_branch))
         if is_branch and any(frame.f_code.co_name in private.FREEZING_FUNCTIONS for frame in frames):
             self.freezers.append(asker.f_globals)
+
+
+def _asking_frames() -> tuple[list[FrameType], FrameType]:
+    """The calls that led to the recorder, innermost first, and the one among them that asked about a size."""
+    frames = list(source_lines.frames_from(inspect.currentframe()))[2:]
+    return frames, next(frame for frame in frames if not frame.f_code.co_filename.endswith(private.GUARD_MACHINERY))

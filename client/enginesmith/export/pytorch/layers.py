@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from enginesmith.export.pytorch.experts import dense_experts
 from enginesmith.export.pytorch.indexing import INDEXING
 from enginesmith.export.pytorch.private import detecting_causal_masks_with, guard_or_false
 from enginesmith.export.pytorch.recurrent import KINDS, recurrent
@@ -24,13 +25,15 @@ from enginesmith.export.pytorch.resampling import RESAMPLING
 from enginesmith.export.pytorch.size_arguments import SIZE_ARGUMENTS, is_free
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, *others: Any, **named: Any) -> Any:
-    """Attention on inputs of any rank.
+def _attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *rest: Any, **named: Any) -> Any:
+    """Attention on inputs of any rank, and with a learnt bias.
 
-    The exporter takes exactly one batch axis and one of heads.
+    The exporter takes exactly one batch axis and one of heads. With a mask that comes from weights it picks another
+    kernel than the trace did, whose result has other strides, and a later `view` fails.
     """
+    others: tuple[Any, ...] = (attn_mask if attn_mask is None else attn_mask.detach(), *rest)
     if query.ndim == 4:
-        return NotImplemented
+        return functional.scaled_dot_product_attention(query, key, value, *others, **named)
     if query.ndim > 4:
         return _attention_of_batches(query, key, value, *others, **named)
     missing = (None,) * (4 - query.ndim)
@@ -160,6 +163,7 @@ def _causal_as_told(mask: Tensor | None, is_causal: bool | None = None, size: in
 def exportable_layers() -> Iterator[None]:
     with (
         _StandIns(),
+        dense_experts(),
         mock.patch.object(nn.TransformerEncoder, "forward", _encoder_forward(nn.TransformerEncoder.forward)),
         detecting_causal_masks_with(_causal_as_told),
     ):

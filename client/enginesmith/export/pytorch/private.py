@@ -7,7 +7,7 @@ A new release of either can change them without notice. So pyproject.toml caps b
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -76,6 +76,16 @@ def guarding_sizes_0_and_1() -> AbstractContextManager[object]:
     """Stop PyTorch from assuming that no size is 0 or 1, in which case a branch on those leaves no guard."""
     patch: AbstractContextManager[object] = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
     return patch
+
+
+@contextmanager
+def knowing_constants_up_to(count: int) -> Iterator[None]:
+    """Let a trace read Python numbers from constant tensors of up to `count` elements, and not only of one."""
+    with (
+        mock.patch("torch._subclasses.fake_tensor.CONSTANT_NUMEL_LIMIT", count),
+        mock.patch("torch.fx.experimental.proxy_tensor.CONSTANT_NUMEL_LIMIT", count),
+    ):
+        yield
 
 
 def detecting_causal_masks_with(detect: Callable[..., bool]) -> AbstractContextManager[object]:

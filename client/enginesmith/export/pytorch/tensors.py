@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from enginesmith.export.pytorch.caches import cache_members, is_cache, with_tensors
 from enginesmith_shared.errors import ExportError, InputError
 from enginesmith_shared.formats.npz import Array, Arrays
 
@@ -23,10 +24,10 @@ _NUMBERS: dict[torch.dtype, tuple[type, ...]] = {
 
 def to_array(tensor: torch.Tensor, what: str) -> Array:
     """A copy, so that nothing the model does later can change it."""
-    if tensor.is_complex() or tensor.dtype == torch.bfloat16 or tensor.layout != torch.strided:
+    if tensor.is_complex() or tensor.layout != torch.strided:
         raise ExportError(
             f"{what} is a {tensor.dtype} tensor with layout {tensor.layout}, which an engine cannot take or give",
-            "use dense real tensors: .float() for bfloat16 (choose bf16 at compile), torch.view_as_real for complex",
+            "use dense real tensors: torch.view_as_real for a complex one, .to_dense() for a sparse one",
         )
     return np.array(tensor.numpy(force=True), order="C")
 
@@ -40,13 +41,16 @@ class Arguments:
         self.names = list(self.leaves(example))
         """One for each position that a flag can name, constants included."""
         self.constants = {name: leaf for name, leaf in self.leaves(example).items() if not torch.is_tensor(leaf)}
+        self.cached = {_joined(path) for each in example if is_cache(each) for path, _ in _walk(each, ())}
+        """The names of the tensors that a cache holds."""
 
     def leaves(self, frame: tuple[Any, ...]) -> dict[str, Any]:
         leaves = {}
         for parameter, argument in zip(self._parameters, frame, strict=True):
             found = [(path, leaf) for path, leaf in _walk(argument, (parameter,)) if torch.is_tensor(leaf)]
             for path, leaf in found or [((parameter,), argument)]:
-                leaves[".".join(map(str, path))] = leaf
+                name = _joined(path)
+                leaves[f"{parameter}.{name}" if name in leaves else name] = leaf
         return leaves
 
     def arrays(self, frame: tuple[Any, ...], label: str) -> Arrays:
@@ -71,6 +75,16 @@ class Arguments:
         return [_replace_tensors(argument, remaining) for argument in self._example]
 
 
+def widened(frame: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The frame with float32 in the place of bfloat16."""
+    tensors = [leaf for _, leaf in _walk(frame, ()) if torch.is_tensor(leaf)]
+    return tuple(_replace_tensors(frame, map(_without_bfloat16, tensors)))
+
+
+def _without_bfloat16(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().float() if tensor.dtype == torch.bfloat16 else tensor
+
+
 def flatten_outputs(result: object, unwrap: Callable[[object], object]) -> tuple[dict[str, torch.Tensor], list[str]]:
     """The named tensors in a result, and the names and types of the parts that cannot be outputs."""
     tensors: list[tuple[_Path, torch.Tensor]] = []
@@ -80,9 +94,9 @@ def flatten_outputs(result: object, unwrap: Callable[[object], object]) -> tuple
         if dtype is not None:
             tensors.append((path, torch.scalar_tensor(leaf, dtype=dtype)))
         elif isinstance(leaf, torch.Tensor):
-            tensors.append((path, leaf))
+            tensors.append((path, _without_bfloat16(leaf)))
         elif leaf is not None:
-            left_out.append(f"{'.'.join(map(str, path)) or 'the result'} ({type(leaf).__name__})")
+            left_out.append(f"{_joined(path) or 'the result'} ({type(leaf).__name__})")
     names = _output_names([path for path, _ in tensors])
     return {name: tensor for name, (_, tensor) in zip(names, tensors, strict=True)}, left_out
 
@@ -92,19 +106,25 @@ def _output_names(paths: Sequence[_Path]) -> list[str]:
     short = []
     for number, path in enumerate(paths):
         first_key = next((at for at, part in enumerate(path) if isinstance(part, str)), None)
-        short.append(f"output_{number}" if first_key is None else ".".join(map(str, path[first_key:])))
+        short.append(f"output_{number}" if first_key is None else _joined(path[first_key:]))
     names: list[str] = []
     for name, path in zip(short, paths, strict=True):
         if not name or short.count(name) > 1:
-            name = ("output_" if isinstance(path[0], int) else "") + ".".join(map(str, path))
+            name = ("output_" if isinstance(path[0], int) else "") + _joined(path)
         while not name or name in names:
             name += "_"
         names.append(name)
     return names
 
 
+def _joined(path: _Path) -> str:
+    return ".".join(map(str, path))
+
+
 def _members(value: object) -> dict[Any, Any] | None:
     """What a container holds, by position or by name; None for anything else."""
+    if is_cache(value):
+        return cache_members(value)
     if isinstance(value, Mapping):
         return {str(key): member for key, member in value.items()}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -118,6 +138,7 @@ def _members(value: object) -> dict[Any, Any] | None:
 def _walk(value: object, path: _Path, unwrap: Callable[[object], object] | None = None) -> Iterator[tuple[_Path, Any]]:
     value = unwrap(value) if unwrap else value
     members = _members(value)
+    path = () if is_cache(value) else path  # its tensors have the same names in every model
     if members is None:
         yield path, value
     for key, member in (members or {}).items():
@@ -127,6 +148,9 @@ def _walk(value: object, path: _Path, unwrap: Callable[[object], object] | None 
 def _replace_tensors(value: Any, tensors: Iterator[torch.Tensor]) -> Any:
     if isinstance(value, torch.Tensor):
         return next(tensors)
+    if is_cache(value):
+        held = [leaf for _, leaf in _walk(value, ()) if torch.is_tensor(leaf)]
+        return with_tensors(value, held, [next(tensors) for _ in held])
     members = _members(value)
     if members is None or not any(torch.is_tensor(leaf) for _, leaf in _walk(value, ())):
         return value

@@ -8,8 +8,8 @@ import math
 import traceback
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,17 +21,19 @@ import torch
 
 from enginesmith.export import cleanup, source_lines
 from enginesmith.export.checking.guards import Guard, evaluate
+from enginesmith.export.checking.screening import SCALAR_LIKE
 from enginesmith.export.exported_graph import ExportedGraph
 from enginesmith.export.pytorch import export_errors, private, size_arithmetic
 from enginesmith.export.pytorch.departure import GraphNames, first_departure, graph_names
 from enginesmith.export.pytorch.guard_recorder import GuardRecorder
 from enginesmith.export.pytorch.layers import exportable_layers
 from enginesmith.export.pytorch.optimizer import exact_rewrites
+from enginesmith.export.pytorch.random_calls import GivenNoise
 from enginesmith.export.pytorch.size_arithmetic import floor_negative_quotients, rounding_guards
 from enginesmith.export.pytorch.symbolic_python import Namespace, symbolic_python
 from enginesmith.export.pytorch.tensors import Arguments, flatten_outputs
 from enginesmith.export.pytorch.translations import attention, bits, floats, images, integers, ordering
-from enginesmith.export.ranges.axes import AxisNames, Sizes, all_ranges
+from enginesmith.export.ranges.axes import AxisNames, Sizes, sizes_in
 from enginesmith.export.sources.base import Departure, Trace
 from enginesmith.export.sources.extension import Extension
 from enginesmith_shared.errors import EnginesmithError
@@ -56,6 +58,8 @@ class Traceable:
     module: torch.nn.Module
     arguments: Arguments
     extension: Extension
+    noise_count: int = 0
+    """How many inputs come after the arguments' tensors, and stand for random numbers."""
 
 
 class _OutputNames:
@@ -70,8 +74,10 @@ class _OutputNames:
 class FlatModel(torch.nn.Module):
     """The user's module for one trace, taking and giving a flat sequence of tensors."""
 
-    def __init__(self, source: Traceable, recorder: GuardRecorder) -> None:
+    def __init__(self, source: Traceable, recorder: GuardRecorder, fixed: Mapping[int, Any] | None = None) -> None:
+        """`fixed` has the values, as lists, of the inputs that the trace takes for constants."""
         super().__init__()
+        self.fixed = fixed or {}
         self.training = False
         self.model = source.module
         self.source = source
@@ -80,9 +86,15 @@ class FlatModel(torch.nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         self.recorder.begin(tensors)
-        with exportable_layers(), private.deciding_with(self.recorder.assume_some_rows):
-            result = self.model(*self.source.arguments.build([each.clone() for each in tensors]))  # it may edit them
+        given = [  # the model may edit them
+            torch.tensor(self.fixed[number], dtype=each.dtype) if number in self.fixed else each.clone()
+            for number, each in enumerate(tensors)
+        ]
+        noise = GivenNoise(given[-count:]) if (count := self.source.noise_count) else nullcontext()
+        with exportable_layers(), noise, private.deciding_with(self.recorder.assume_some_rows):
+            result = self.model(*self.source.arguments.build(given))
         outputs, _ = flatten_outputs(result, self.source.extension.unwrap)
+        outputs |= self.source.extension.hidden_outputs()
         self.outputs.record(outputs)
         return tuple(outputs.values())
 
@@ -120,7 +132,7 @@ class TorchTrace(Trace):
         return [int(counts[volume]) for volume in self._varying if math.isfinite(counts[volume])]
 
     def departure(self, graph: ExportedGraph, inputs: Arrays) -> Departure | None:
-        sizes = self._names.signature.sizes_of({name: each.shape for name, each in inputs.items()})
+        sizes = sizes_in(self._names.signature, {name: each.shape for name, each in inputs.items()})
         batches, total = defaultdict[float, set[str]](set), 0.0
         for node in self._program.graph.nodes:
             count = float(evaluate(self._volumes.get(node.name, sympy.S.Zero), sizes))
@@ -145,7 +157,9 @@ class TorchTrace(Trace):
             raise export_errors.conversion_error(error, self._program, self._names) from error
         assert converted is not None
         model = converted.model
-        theirs = {str(key): ours.name for key, ours in self._recorder.symbols.items()}
+        theirs = {
+            str(key): str(ours) if ours.is_Symbol else f"({ours})" for key, ours in self._recorder.symbols.items()
+        }
         values = {str(value.name): value for value in model_values(model)}
         cleanup.name_interface(model, signature, self._model.outputs.names, theirs)
         renamed = {name: str(value.name) for name, value in values.items()}
@@ -170,15 +184,20 @@ class TorchTrace(Trace):
 def trace_model(source: Traceable, inputs: Arrays, names: AxisNames) -> TorchTrace:
     """Trace, and trace again while more code turns out to need `len`, `int` or `float` to keep sizes symbolic."""
     signature = names.signature
-    varying = {symbol for symbol, bounds in all_ranges(signature).items() if bounds.min < bounds.max}
+    varying = {each for each in signature.profiles[0] if signature.range_of(each).min < signature.range_of(each).max}
     free_axes = [
         {dim: str(axis) for dim, axis in enumerate(spec.shape) if axis in varying} for spec in signature.inputs
     ]
-    sizes = signature.sizes_of({name: each.shape for name, each in inputs.items()})
+    sizes = sizes_in(signature, {name: each.shape for name, each in inputs.items()})
+    fixed = {
+        number: inputs[spec.name].tolist()
+        for number, spec in enumerate(signature.inputs)
+        if spec.values and spec.values.min == spec.values.max
+    }
     patched: dict[int, Namespace] = {}
     trace = None
     while True:
-        model, failure = FlatModel(source, GuardRecorder(free_axes)), None
+        model, failure = FlatModel(source, GuardRecorder(free_axes, signature.relations), fixed), None
         try:
             with source.extension.exporting(), symbolic_python(list(patched.values())):
                 program = export_program(model, inputs)
@@ -200,7 +219,8 @@ def trace_model(source: Traceable, inputs: Arrays, names: AxisNames) -> TorchTra
 def export_program(model: FlatModel, inputs: Arrays) -> Any:
     tensors = tuple(torch.from_numpy(np.array(array)) for array in inputs.values())
     dynamic_shapes = (tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in model.recorder.free_axes),)
-    with _quietly(), private.guarding_sizes_0_and_1(), torch.no_grad():
+    constants = private.knowing_constants_up_to(SCALAR_LIKE) if model.fixed else nullcontext()
+    with _quietly(), private.guarding_sizes_0_and_1(), constants, torch.no_grad():
         return torch.export.export(model, tensors, dynamic_shapes=dynamic_shapes, strict=False)
 
 

@@ -1,33 +1,35 @@
-"""The free axes as the user named them: the signature they give, and how messages speak of them."""
+"""The free axes as the user named them, and how messages speak of them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from enginesmith.export.ranges.grammar import FreeAxes
-from enginesmith_shared.formats.ranges import Range
-from enginesmith_shared.formats.samples import Sample
-from enginesmith_shared.formats.signature import InputSpec, Signature, axis_label
+from enginesmith_shared.formats.ranges import Range, Step
+from enginesmith_shared.formats.signature import Shapes, Signature, axis_label
 
 Sizes = dict[str, int]
-"""A size for each symbol."""
+"""A size for each symbol that follows no other."""
 
+_TIED_SHOWN = 4
 STATIC_WAY_OUT = "or leave out --dynamic-dim for that axis, and build statically at the size you deploy"
 
 
-def draft_signature(axes: FreeAxes, example: Sample) -> Signature:
-    """The inputs and ranges, in the source model's types. The outputs are known only after the export."""
-    inputs = tuple(
-        InputSpec(name=name, dtype=array.dtype.name, shape=axes.shapes[name], example_shape=array.shape)
-        for name, array in example.inputs.items()
-    )
-    return Signature(inputs=inputs, outputs=(), profiles=(axes.ranges,))
+def all_ranges(signature: Signature, profile: int | None = None) -> dict[str, Range]:
+    """The bounds and the tuned size of each symbol that follows no other, over all profiles or in one."""
+    return {
+        each: signature.range_of(each, profile) for each in signature.profiles[0] if each not in signature.relations
+    }
 
 
-def all_ranges(signature: Signature) -> dict[str, Range]:
-    """Each symbol's bounds over all profiles, with its tuned size."""
-    return {symbol: signature.range_of(symbol) for symbol in signature.profiles[0]}
+def sizes_in(signature: Signature, shapes: Shapes | None = None) -> Sizes:
+    """The sizes of a sample with these shapes, by default the example."""
+    sizes = signature.sizes_of(signature.example_shapes if shapes is None else shapes)
+    return {symbol: size for symbol, size in sizes.items() if symbol not in signature.relations}
+
+
+def step_of(signature: Signature, symbol: str) -> Step:
+    return signature.steps.get(symbol) or Step()
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ class AxisNames:
         labels = []
         for symbol in symbols:
             first, *tied = self.places(symbol)
-            others = ", ".join(f"{index}:{dim}" for index, _, dim in tied)
+            others = ", ".join(f"{index}:{dim}" for index, _, dim in tied[:_TIED_SHOWN])
+            others += f" and {len(tied) - _TIED_SHOWN} more" if len(tied) > _TIED_SHOWN else ""
             labels.append(axis_label(*first) + (f" (tied to {others})" if tied else ""))
         return " and ".join(labels)
 

@@ -1,4 +1,4 @@
-"""`--bands`: splitting an axis's range so that the engine has one profile for each part."""
+"""`--bands` and `--profile`: giving the engine several profiles, each tuned for a part of the range."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ import math
 import re
 from collections.abc import Sequence
 
-from enginesmith.export.ranges.axes import AxisNames
+from enginesmith.export.ranges.axes import AxisNames, Sizes, sizes_in, step_of
 from enginesmith.export.ranges.grammar import parse_range
+from enginesmith.export.ranges.relations import tightened
 from enginesmith_shared.errors import InputError
 from enginesmith_shared.formats.ranges import Range, Step
-from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.formats.samples import Sample
+from enginesmith_shared.formats.signature import Signature, describe_sizes
 
 GRAMMAR = "<symbol or input:dim>=<min>[..<opt>]..<max>,<min>[..<opt>]..<max>,..."
 MAX_PROFILES = 32
@@ -36,34 +38,64 @@ def with_bands(names: AxisNames, flags: Sequence[str]) -> Signature:
             raise InputError(f"{source}: {names.label([symbol])} is split twice", "list all its bands in one flag")
         split.add(symbol)
         parts = [parse_range(text, source) for text in ranges.split(",")]
-        bands[symbol] = _covering(parts, bands[symbol], source)
+        bands[symbol] = _covering(parts, bands[symbol], step_of(signature, symbol), source)
     if (count := math.prod(map(len, bands.values()))) > MAX_PROFILES:
         raise InputError(f"the bands combine into {count} profiles", f"use at most {MAX_PROFILES}; each takes a build")
     profiles = tuple(dict(zip(bands, ranges, strict=True)) for ranges in itertools.product(*bands.values()))
-    return signature.model_copy(update={"profiles": profiles})
+    return tightened(signature.model_copy(update={"profiles": profiles}))
 
 
-def with_step(signature: Signature, symbol: str, step: Step, label: str) -> Signature:
-    """Record `step`, and move the edges between bands onto sizes that can run."""
+def with_profiles(names: AxisNames, flags: Sequence[str], frames: Sequence[Sample]) -> Signature:
+    """The signature with one profile for each flag, in which an axis that is not named keeps its whole range."""
+    signature = names.signature
+    if not flags:
+        return signature
+    if len(flags) > MAX_PROFILES:
+        raise InputError(f"there are {len(flags)} profiles", f"use at most {MAX_PROFILES}; each takes a build")
+    whole = {symbol: signature.range_of(symbol) for symbol in signature.profiles[0]}
+    pins = {symbol: bounds.opt for symbol, bounds in signature.profiles[0].items()}
     profiles = []
-    for profile in signature.profiles:
-        band = profile[symbol]
-        low, high = step.nearest(band.min, band), step.nearest(band.max, band)
-        if low not in step:
-            raise InputError(f"{label}: no size in the band {band} can run", f"the model takes only {step}")
-        if band.opt is not None and band.opt not in step:
+    for flag in flags:
+        source, given = f"--profile {flag!r}", {}
+        for part in flag.split(","):
+            axis, equals, text = part.rpartition("=")
+            if not equals:
+                raise InputError(f"{source} is malformed", "give axes their ranges, such as S=1..128..512,P=0")
+            symbol = _symbol_of(axis, names, source)
+            if symbol in given:
+                raise InputError(f"{source} names {names.label([symbol])} twice", "keep one")
+            given[symbol] = part_range = parse_range(text if ".." in text else f"{text}..{text}", source)
+            if part_range.min not in (bounds := whole[symbol]) or part_range.max not in bounds:
+                raise InputError(
+                    f"{source}: {part_range} is not inside {bounds.min}..{bounds.max}, the range of @{symbol}",
+                    "narrow it, or widen that --dynamic-dim",
+                )
+        ranges = {symbol: Range(min=bounds.min, max=bounds.max) for symbol, bounds in whole.items()} | given
+        profiles.append({symbol: _pinned(bounds, pins[symbol]) for symbol, bounds in ranges.items()})
+    signature = tightened(signature.model_copy(update={"profiles": tuple(profiles)}))
+    for frame in frames:
+        if not has_profile(signature, sizes := sizes_in(signature, frame.shapes)):
             raise InputError(
-                f"{label}: the tuned size {band.opt} cannot run; the model takes only {step}",
-                f"tune for a size that can, such as {step.nearest(band.opt, band)}",
+                f"no --profile takes the {frame.label}, which has {describe_sizes(sizes)}",
+                "give it the sizes of one profile, or add a profile",
             )
-        profiles.append(profile | {symbol: Range(min=low, opt=band.opt, max=high)})
-    return signature.model_copy(update={"profiles": tuple(profiles), "steps": signature.steps | {symbol: step}})
+    return signature
+
+
+def has_profile(signature: Signature, sizes: Sizes) -> bool:
+    every = signature.following(sizes).items()
+    return any(all(size in profile[symbol] for symbol, size in every) for profile in signature.profiles)
+
+
+def _pinned(band: Range, pin: int | None) -> Range:
+    """A size that is pinned for the whole range tunes the bands that it falls in."""
+    return band.model_copy(update={"opt": pin}) if band.opt is None and pin is not None and pin in band else band
 
 
 def _symbol_of(text: str, names: AxisNames, source: str) -> str:
     symbols = list(names.signature.profiles[0])
     ranks = {spec.name: len(spec.shape) for spec in names.signature.inputs}
-    wanted = re.sub(r"\s*:\s*", ":", text.strip()).removeprefix("@")
+    wanted = re.sub(r"\s*([-:+*])\s*", r"\1", text.strip()).removeprefix("@")
     for symbol in symbols:
         spellings = {
             f"{input}:{number}"
@@ -78,22 +110,20 @@ def _symbol_of(text: str, names: AxisNames, source: str) -> str:
     )
 
 
-def _covering(bands: list[Range], whole: Sequence[Range], source: str) -> list[Range]:
-    """Check that `bands` cover `whole`. A size pinned for the whole range tunes the band that it falls in."""
+def _covering(bands: list[Range], whole: Sequence[Range], step: Step, source: str) -> list[Range]:
+    """Check that `bands` cover the sizes of `whole` that are on its step."""
     low, high = whole[0].min, whole[-1].max
-    if (bands[0].min, bands[-1].max) != (low, high):
+    if (bands[0].min, step.nearest(bands[-1].max, bands[-1])) != (low, high):
         raise InputError(
             f"{source}: the bands run from {bands[0].min} to {bands[-1].max}, and the axis's range is {low}..{high}",
             "list bands from low to high that together cover the range",
         )
     for before, after in itertools.pairwise(bands):
-        if after.min - before.max not in (0, 1) or after.max == before.max:
+        between = Range(min=before.max + 1, max=after.min - 1) if after.min > before.max + 1 else None
+        has_gap = between is not None and step.nearest(between.min, between) in step
+        if has_gap or after.min < before.max or after.max == before.max:
             raise InputError(
                 f"{source}: the bands {before} and {after} {'leave a gap' if after.min > before.max else 'overlap'}",
                 f"start the second at {before.max + 1}",
             )
-    pin = whole[0].opt
-    return [
-        band.model_copy(update={"opt": pin}) if band.opt is None and pin is not None and pin in band else band
-        for band in bands
-    ]
+    return [_pinned(band, whole[0].opt) for band in bands]

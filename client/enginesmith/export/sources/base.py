@@ -14,6 +14,7 @@ from enginesmith.export.ranges.axes import AxisNames, Sizes
 from enginesmith.export.ranges.grammar import DynamicDim
 from enginesmith.export.source_lines import Line, Step, where
 from enginesmith.export.sources.extension import Extension
+from enginesmith_shared.errors import ExportError, InputError
 from enginesmith_shared.formats.npz import Arrays
 from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.formats.signature import Signature
@@ -33,6 +34,25 @@ class TooLarge(CannotRun):
 
 class NoValidInputs(CannotRun):
     """The model's own checks refuse the values, which says nothing about the sizes."""
+
+
+class DependsOnValues(ExportError):
+    """The model cannot be traced without the values of a tensor."""
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    unchecked: bool = False
+    noise_inputs: bool = False
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One tensor of random numbers: standard normal, or uniform between 0 and 1."""
+
+    is_normal: bool
+    shape: tuple[int, ...]
+    dtype: str
 
 
 @dataclass(frozen=True)
@@ -91,6 +111,7 @@ class Source(ABC):
     """The example first."""
     positions: list[str]
     notices: list[str]
+    options: SourceOptions
     extension: Extension | None = None
     held_out: Sequence[Sample] = ()
     """Frames that are only scored."""
@@ -108,6 +129,20 @@ class Source(ABC):
     @abstractmethod
     def trace(self, inputs: Arrays, names: AxisNames) -> Trace:
         """Raises `ExportError`."""
+
+    @abstractmethod
+    def draws(self, inputs: Arrays) -> list[Draw]:
+        """The random numbers that a run draws, in order; raises `CannotRun`."""
+
+    @abstractmethod
+    def take_noise(self, signature: Signature, count: int) -> None:
+        """From now on, the last `count` inputs stand for those draws. Each may be larger than its draw."""
+
+    def refuse(self, error: InputError) -> None:
+        """Raise an objection that `--unchecked` overrides."""
+        if not self.options.unchecked:
+            raise error
+        self.notices.append(f"the check was overridden: {error.message}")
 
     def steps(self, inputs: Arrays) -> Sequence[Step]:
         """The instructions of the model's code that a run goes through; raises `CannotRun`."""

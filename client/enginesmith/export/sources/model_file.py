@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +15,11 @@ import numpy as np
 import torch
 
 from enginesmith.export.pytorch import private
+from enginesmith.export.pytorch.caches import exportable_caches
+from enginesmith.export.pytorch.experts import EXPERTS_NOTICE, has_experts
+from enginesmith.export.pytorch.tensors import widened
+from enginesmith.export.ranges.grammar import DynamicDim, parse_dynamic_dim
+from enginesmith.flags import listed
 from enginesmith.user_code import reporting_errors, running_file
 from enginesmith_shared.errors import InputError
 
@@ -29,6 +34,8 @@ class ModelFile:
     frames: list[tuple[Any, ...]]
     """The arguments of `forward`, for each frame."""
     held_out: list[tuple[Any, ...]]
+    dynamic_dims: list[DynamicDim]
+    notices: list[str]
 
 
 @contextmanager
@@ -42,16 +49,43 @@ def open_model_file(path: Path) -> Iterator[ModelFile]:
     with _seeded(), running_file(path, _HINT, _CODE) as names:
         if "get_fwd_args" not in names:
             raise InputError(f"{path} has no get_fwd_args()", _CONTRACT)
-        module = _make_module(path, names)
+        dims, module = _dynamic_dims(path, names), _make_module(path, names)
+        notices = [*_widen_bfloat16(module), *[EXPERTS_NOTICE] * has_experts(module)]
+
+        def run(frame: tuple[Any, ...]) -> None:
+            with _users_code("running the model on a frame with a cache"), torch.no_grad():
+                module(*frame)
 
         def frames_of(function: str) -> list[tuple[Any, ...]]:
             if function not in names:
                 return []
             with _users_code(f"{function}() in {path}"):
                 frames = names[function]()
-            return _as_frames(frames, module, function)
+            return [exportable_caches(widened(frame), run) for frame in _as_frames(frames, module, function)]
 
-        yield ModelFile(module, frames_of("get_fwd_args"), frames_of("get_eval_args"))
+        yield ModelFile(module, frames_of("get_fwd_args"), frames_of("get_eval_args"), dims, notices)
+
+
+def _dynamic_dims(path: Path, names: Mapping[str, Any]) -> list[DynamicDim]:
+    flags = names.get("DYNAMIC_DIMS") or ()
+    if not isinstance(flags, Sequence) or not all(isinstance(each, str) for each in flags):
+        raise InputError(f"DYNAMIC_DIMS in {path} is not a list of strings", 'write it like ["x:0=1..8@B"]')
+    try:
+        return [parse_dynamic_dim(flag) for flag in listed(flags)]
+    except InputError as error:
+        raise InputError(f"DYNAMIC_DIMS in {path}: {error.message}", error.hint) from None
+
+
+def _widen_bfloat16(module: torch.nn.Module) -> list[str]:
+    """Every bfloat16 is a float32 too, so nothing is lost, and the reference has more digits."""
+    narrow = [each for each in (*module.parameters(), *module.buffers()) if each.dtype == torch.bfloat16]
+    for tensor in narrow:
+        tensor.data = tensor.data.float()
+    return (
+        ["the bfloat16 weights are widened to float32; compile with --precision bf16 to narrow them again"]
+        if narrow
+        else []
+    )
 
 
 @contextmanager

@@ -2,39 +2,77 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from enginesmith.export.ranges.axes import STATIC_WAY_OUT, AxisNames
-from enginesmith.export.ranges.grammar import FreeAxes
+from enginesmith.export.ranges.grammar import DynamicDim
+from enginesmith.export.ranges.relations import is_plain, parse_relation
+from enginesmith.export.ranges.resolve import Axis, FreeAxes, check_frame, flags_by_axis, free_axes_of
 from enginesmith_shared.errors import ExportError
-from enginesmith_shared.formats.graph_signature import declared_shape
+from enginesmith_shared.formats.graph_signature import declared_shape, graph_inputs
+from enginesmith_shared.formats.ranges import Relation
 from enginesmith_shared.formats.signature import Shapes, Signature, axis_label
 from enginesmith_shared.graph.inference import infer
 from enginesmith_shared.graph.walk import constant_of, node_ref
 
 
-def tie_declared_axes(model: ir.Model, axes: FreeAxes, example: Shapes) -> list[str]:
-    """An axis with no flag follows a freed one that has its name in the graph. Edits `axes`, and returns notices."""
-    declared = [
-        (index, str(value.name), dim, axis)
-        for index, value in enumerate(model.graph.inputs)
-        for dim, axis in enumerate(declared_shape(value) or ())
-        if isinstance(axis, str) and dim < len(example[str(value.name)])
-    ]
-    freed = {
-        (axis, example[name][dim]): symbol
-        for _, name, dim, axis in declared
-        if isinstance(symbol := axes.shapes[name][dim], str)
+def resolve_declared(model: ir.Model, dims: Sequence[DynamicDim], example: Shapes) -> tuple[FreeAxes, list[str]]:
+    """Match flags to the inputs, using the names that the graph gives its axes. Also returns notices.
+
+    A freed axis keeps its name. One with no flag follows the freed axes that its name spells out, as `past + new`
+    does. Exporters are careless with names, so a name counts only if the example agrees with it.
+    """
+    declared = {
+        axis: relation for axis, relation in declared_relations(model).items() if axis[1] < len(example[axis[0]])
     }
-    notices = []
-    for index, name, dim, axis in declared:
-        shape = axes.shapes[name]
-        if isinstance(shape[dim], int) and (tied := freed.get((axis, example[name][dim]))):
-            axes.shapes[name] = (*shape[:dim], tied, *shape[dim + 1 :])
-            notices.append(f"{axis_label(index, name, dim)} is named {axis} like a freed axis, so it is tied to it")
-    return notices
+    flags = flags_by_axis(dims, example)
+    taken = {flag.symbol for flag in flags.values()}
+    owners: dict[str, Axis] = {}  # the first freed axis of each name
+    for axis, flag in flags.items():
+        if axis in declared and is_plain(declared[axis]):
+            name = str(declared[axis])
+            owner = owners.setdefault(name, axis)
+            agrees = flags[owner].range == flag.range and example[owner[0]][owner[1]] == example[axis[0]][axis[1]]
+            if flag.symbol is None and name not in taken and agrees:
+                flags[axis] = replace(flag, symbol=name)
+    axes, notices = free_axes_of(flags, example), []
+    symbols = {name: str(axes.shapes[input][dim]) for name, (input, dim) in owners.items()}
+    sizes = {str(relation): example[name][dim] for (name, dim), relation in declared.items() if is_plain(relation)}
+    sizes |= {name: example[input][dim] for name, (input, dim) in owners.items()}
+    for (name, dim), spelt in declared.items():
+        own, size = flags.get((name, dim)), example[name][dim]
+        if (
+            not spelt.terms.keys() <= sizes.keys()
+            or spelt.of(sizes) != size
+            or (own and (own.symbol or is_plain(spelt)))
+        ):
+            continue
+        terms = Counter[str]()
+        for term in filter(symbols.__contains__, spelt.terms):
+            terms[symbols[term]] += spelt.terms[term]
+        if not terms or not terms.keys().isdisjoint(axes.relations):
+            continue
+        relation = Relation(terms=dict(terms), constant=spelt.of(sizes | dict.fromkeys(symbols, 0)))
+        axes.follow((name, dim), relation)
+        how = "like a freed axis, so it is tied to it" if is_plain(spelt) else "and follows those axes"
+        notices.append(f"{axis_label(list(example).index(name), name, dim)} is named {spelt} {how}")
+    check_frame(axes, example, "the example")
+    return axes, notices
+
+
+def declared_relations(model: ir.Model) -> dict[Axis, Relation]:
+    """The inputs' axes whose names are symbols, or sums of them."""
+    return {
+        (str(value.name), dim): relation
+        for value in graph_inputs(model)
+        for dim, axis in enumerate(declared_shape(value) or ())
+        if isinstance(axis, str) and (relation := parse_relation(axis))
+    }
 
 
 def free_axes(model: ir.Model, signature: Signature) -> dict[str, int]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import onnx_ir as ir
@@ -10,10 +11,13 @@ import onnx_ir as ir
 from enginesmith.export import cleanup
 from enginesmith.export.checking.comparison import runtime_reason
 from enginesmith.export.exporter import BRANCHES_KEY
-from enginesmith.export.ranges.axes import AxisNames, all_ranges, draft_signature
-from enginesmith.export.ranges.grammar import DynamicDim, resolve_dims
-from enginesmith.export.sources.base import CannotRun, NoValidInputs, Source, TooLarge, Trace
-from enginesmith.export.sources.onnx_axes import free_axes, refuse_baked_sizes, tie_declared_axes
+from enginesmith.export.ranges.axes import AxisNames, all_ranges, sizes_in
+from enginesmith.export.ranges.grammar import DynamicDim
+from enginesmith.export.ranges.resolve import draft_signature
+from enginesmith.export.sources.base import CannotRun, Draw, NoValidInputs, Source, SourceOptions, TooLarge, Trace
+from enginesmith.export.sources.onnx_axes import free_axes, refuse_baked_sizes, resolve_declared
+from enginesmith.export.sources.onnx_inputs import generated_example
+from enginesmith.export.sources.onnx_noise import draws_of, replace_draws
 from enginesmith_runtime.session import Session
 from enginesmith_shared.errors import BuildError, CapacityExceededError, ExecutionError, InputError, InvalidValueError
 from enginesmith_shared.formats.graph_signature import (
@@ -27,7 +31,7 @@ from enginesmith_shared.formats.npz import Arrays
 from enginesmith_shared.formats.onnx_files import load_onnx, save_onnx
 from enginesmith_shared.formats.ranges import MAX_SIZE, Range
 from enginesmith_shared.formats.samples import fit_samples, read_samples
-from enginesmith_shared.formats.signature import Signature, axis_label
+from enginesmith_shared.formats.signature import Signature, axis_label, describe_shapes
 from enginesmith_shared.formats.stamp import STAMP_KEY, read_stamp
 from enginesmith_shared.graph.float64 import narrow_float64
 from enginesmith_shared.graph.opset import raise_opset
@@ -38,34 +42,41 @@ _OLDEST_OPSET, _UPGRADED_OPSET = 9, 13
 
 
 class OnnxSource(Source):
-    def __init__(self, path: Path, npz: StrPath | None, scratch: Path) -> None:
+    def __init__(self, path: Path, npz: StrPath | None, options: SourceOptions, scratch: Path) -> None:
+        self.options = options
         self._file = load_onnx(path)
-        if npz is None:
-            raise InputError(
-                f"{path} is an ONNX model, and there is no npz of inputs to run it on",
-                f"pass --npz with an array for each of its inputs: {', '.join(input_names(self._file.model))}",
-            )
         self._model = self._file.model
         self._scratch = scratch
         self._stamp = read_stamp(self._model.metadata_props, str(path))
         self._session: Session | None = None
         self.notices = []
         self.positions = input_names(self._model)
-        samples = read_samples(npz, self.positions)
+        samples = read_samples(npz, self.positions) if npz else []
+        self._has_npz = npz is not None
         self.frames = [sample for sample in samples if not sample.probe and not sample.held_out]
         self.held_out = [sample for sample in samples if sample.held_out]
         self.known_probes = [sample for sample in samples if sample.probe]
 
     def signature(self, dims: Sequence[DynamicDim]) -> Signature:
         self._modernise()
+        if not self._has_npz:
+            self.frames = [generated_example(self._model, dims, self._stamp)]
+            self.notices.append(
+                f"there is no npz, so the inputs are generated ({describe_shapes(self.frames[0].shapes)}); "
+                "pass --npz with real ones before you trust a low precision, whose rules read them"
+            )
         signature = self._stamp.signature() if self._stamp and not dims else self._from_flags(dims)
         self.frames, self.held_out = fit_samples(self.frames, signature), fit_samples(self.held_out, signature)
         signature = signature.with_example(self.frames[0].shapes)
         names = AxisNames(signature, self.positions)
-        if self._stamp:
-            self._refuse_widening(names, self._stamp)
-        if frozen := free_axes(self._model, signature):
+        frozen = free_axes(self._model, signature)
+        try:
+            if self._stamp:
+                self._refuse_widening(names, self._stamp)
             refuse_baked_sizes(self._model, names, frozen)
+        except InputError as error:
+            self.refuse(error)
+        if frozen:
             self.notices.append(
                 f"{names.label(frozen)} was fixed in {self._file.path}, so the graph itself is the only reference at "
                 "other sizes; a size baked into its arithmetic cannot be seen. Export it with a free axis if you can"
@@ -74,16 +85,32 @@ class OnnxSource(Source):
         return signature
 
     def run(self, inputs: Arrays) -> Arrays:
-        assert self._session is not None
+        with self._failures():
+            return self._session.run(inputs) if self._session else {}
+
+    def draws(self, inputs: Arrays) -> list[Draw]:
+        with self._failures():
+            return draws_of(self._model, inputs)
+
+    def take_noise(self, signature: Signature, count: int) -> None:
+        replace_draws(self._model, signature.inputs[-count:])
+        self.close()
+        self._open_reference(signature)
+
+    @contextmanager
+    def _failures(self) -> Iterator[None]:
         try:
-            return self._session.run(inputs)
+            yield
         except (CapacityExceededError, InvalidValueError) as error:
             raise NoValidInputs(error.message) from error
         except ExecutionError as error:
-            raise (TooLarge if "alloc" in error.message.lower() else CannotRun)(runtime_reason(error)) from error
+            remedy = "" if self._has_npz else " (the inputs are generated; pass --npz with real ones)"
+            raise (TooLarge if "alloc" in error.message.lower() else CannotRun)(
+                runtime_reason(error) + remedy
+            ) from error
 
     def trace(self, inputs: Arrays, names: AxisNames) -> Trace:
-        return _Graph(self._model, names.signature.sizes_of({name: each.shape for name, each in inputs.items()}))
+        return _Graph(self._model, sizes_in(names.signature, {name: each.shape for name, each in inputs.items()}))
 
     def model_id(self) -> str:
         return self._stamp.model_id if self._stamp else self._file.model_id()
@@ -110,8 +137,8 @@ class OnnxSource(Source):
         lower(model, None)
 
     def _from_flags(self, dims: Sequence[DynamicDim]) -> Signature:
-        axes = resolve_dims(dims, [self.frames[0].shapes])
-        self.notices += tie_declared_axes(self._model, axes, self.frames[0].shapes)
+        axes, notices = resolve_declared(self._model, dims, self.frames[0].shapes)
+        self.notices += notices
         signature = draft_signature(axes, self.frames[0])
         stamped = {spec.name: spec for spec in self._stamp.inputs} if self._stamp else {}
         inputs = []
@@ -121,8 +148,10 @@ class OnnxSource(Source):
             kept = {field: getattr(old, field) for field in ("cast_from", "values", "value_bounds") if old}
             inputs.append(spec.model_copy(update={"dtype": dtype_name(value), **kept}))
         outputs = self._stamp.outputs if self._stamp else tuple(map(output_spec, self._model.graph.outputs))
-        checks = self._stamp.checks if self._stamp else ()
-        return signature.model_copy(update={"inputs": tuple(inputs), "outputs": outputs, "checks": checks})
+        stamped_parts = {
+            field: getattr(self._stamp, field) for field in ("checks", "state", "unchecked") if self._stamp
+        }
+        return signature.model_copy(update={"inputs": tuple(inputs), "outputs": outputs, **stamped_parts})
 
     def _check_declared(self, index: int, value: ir.Value, shape: tuple[int | str, ...]) -> None:
         declared = declared_shape(value)
@@ -144,6 +173,11 @@ class OnnxSource(Source):
         """Refuse a wider range for a graph that kept one side of a branch, which was checked only for its old range."""
         if BRANCHES_KEY not in self._model.metadata_props:
             return
+        if lost := stamp.relations.keys() - names.signature.relations.keys():
+            raise InputError(
+                f"{self._file.path} was checked only with an axis at @{min(lost)}, and its model branches on sizes",
+                "keep that relation and its symbols, or prepare the model file again",
+            )
         for symbol, bounds in all_ranges(names.signature).items():
             for index, _, dim in names.places(symbol):
                 low, high = stamp.input_dims_range(index)[dim]
@@ -165,11 +199,9 @@ class OnnxSource(Source):
                 signature = self._narrow_unless_runnable(signature, path)
             self._session = Session(signature, "cpu", path)
         except ExecutionError as error:
-            raise InputError(
-                f"ONNX Runtime cannot load {self._file.path}, so it has no reference: {runtime_reason(error)}",
-                "export it again with standard operators, or compile it as it is, without prepare",
-            ) from error
-        self.backend = self._session.runner.backend
+            message = f"ONNX Runtime cannot load {self._file.path}, so it has no reference: {runtime_reason(error)}"
+            self.refuse(InputError(message, "export it again with standard operators, or pass --unchecked"))
+        self.backend = self._session.runner.backend if self._session else "nothing"
 
     def _narrow_unless_runnable(self, signature: Signature, path: Path) -> Signature:
         """Narrow float64 to float32 if the graph does not load as it is.

@@ -2,39 +2,42 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 
 from enginesmith.export import source_lines
+from enginesmith.export.pytorch.extension import TorchExtension
+from enginesmith.export.pytorch.random_calls import GivenNoise, RandomCalls
 from enginesmith.export.pytorch.self_check import require_working_guards
 from enginesmith.export.pytorch.tensors import Arguments, flatten_outputs, to_array
 from enginesmith.export.pytorch.tracing import Traceable, trace_model
-from enginesmith.export.ranges.axes import AxisNames, draft_signature
-from enginesmith.export.ranges.grammar import DynamicDim, resolve_dims
-from enginesmith.export.sources.base import CannotRun, Source, TooLarge, Trace
+from enginesmith.export.ranges.axes import AxisNames
+from enginesmith.export.ranges.grammar import DynamicDim
+from enginesmith.export.ranges.resolve import draft_signature, resolve_dims
+from enginesmith.export.sources.base import CannotRun, Draw, Source, SourceOptions, TooLarge, Trace
 from enginesmith.export.sources.extension import Extension, ExtensionOptions
 from enginesmith.export.sources.model_file import ModelFile
 from enginesmith_shared.errors import EnginesmithError, ExportError, InputError
 from enginesmith_shared.formats.npz import Arrays
 from enginesmith_shared.formats.samples import EXAMPLE, Sample
-from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.formats.signature import Signature, StateLink
 from enginesmith_shared.scoring import TOLERANCES, score_outputs
 
 
 class TorchSource(Source):
-    def __init__(self, file: ModelFile, options: ExtensionOptions) -> None:
+    def __init__(self, file: ModelFile, options: SourceOptions, sparse: ExtensionOptions) -> None:
         self.backend = f"PyTorch {torch.__version__}"
-        self.notices = []
+        self.options = options
+        self.notices = list(file.notices)
+        self._own_dims = file.dynamic_dims
+        self._noise_count = 0
         self._module = file.module
         self._arguments = Arguments(file.module, file.frames[0])
         self.positions = list(self._arguments.names)
@@ -49,12 +52,13 @@ class TorchSource(Source):
         ]
         if not self.frames[0].inputs:
             raise InputError("get_fwd_args() gives no tensor", "return a tuple with at least one tensor")
-        self.extension = _find_extension(file.module, options)
-        self._hooks = self.extension or Extension()
+        self.extension = _find_extension(file.module, sparse)
+        self._hooks = self.extension or TorchExtension()
         self._output_names: list[str] = []
         self._left_out: list[str] = []
 
     def signature(self, dims: Sequence[DynamicDim]) -> Signature:
+        dims = dims or self._own_dims
         shapes = {
             frame.label: {name: frame.shapes.get(name, ()) for name in self.positions}
             for frame in (*self.frames, *self.held_out)
@@ -72,12 +76,29 @@ class TorchSource(Source):
             for frames in (self.frames, self.held_out)
         )
         axes = replace(axes, shapes={names[name]: shape for name, shape in axes.shapes.items()})
-        return draft_signature(axes, self.frames[0])
+        carried = [name for name in self._output_names if name in self._arguments.cached]
+        state = tuple(StateLink(input=names[name], output=name) for name in carried)
+        return draft_signature(axes, self.frames[0]).model_copy(update={"state": state})
 
     def run(self, inputs: Arrays) -> Arrays:
+        return self._run(inputs)[0]
+
+    def draws(self, inputs: Arrays) -> list[Draw]:
+        return self._run(inputs)[1]
+
+    def take_noise(self, signature: Signature, count: int) -> None:
+        self._noise_count = count
+
+    def _run(self, inputs: Arrays) -> tuple[Arrays, list[Draw]]:
         tensors = [torch.from_numpy(np.array(array)) for array in inputs.values()]  # the model may edit them
+        noise = GivenNoise(tensors[len(tensors) - self._noise_count :])
         try:
-            with torch.no_grad(), self._hooks.eager(), warnings.catch_warnings():
+            with (
+                torch.no_grad(),
+                self._hooks.eager(),
+                noise if self.options.noise_inputs else nullcontext(),
+                warnings.catch_warnings(),
+            ):
                 warnings.simplefilter("ignore")  # probes at the edges provoke them
                 result = self._module(*self._arguments.build(tensors))
                 outputs, self._left_out = flatten_outputs(result, self._hooks.unwrap)
@@ -87,10 +108,16 @@ class TorchSource(Source):
             is_memory = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
             text = source_lines.reason(error) + source_lines.where(source_lines.error_stack(error))
             raise (TooLarge if is_memory else CannotRun)(text) from error
-        return {name: to_array(tensor, f"output {name}") for name, tensor in outputs.items()}
+        return {name: to_array(tensor, f"output {name}") for name, tensor in outputs.items()}, noise.draws
 
     def trace(self, inputs: Arrays, names: AxisNames) -> Trace:
-        return trace_model(Traceable(self._module, self._arguments, self._hooks), inputs, names)
+        traceable = Traceable(self._module, self._arguments, self._hooks, self._noise_count)
+        try:
+            return trace_model(traceable, inputs, names)
+        except ExportError:
+            if not self._hooks.pin_reads(self.run, self.frames):
+                raise
+        return trace_model(traceable, inputs, names)
 
     def steps(self, inputs: Arrays) -> Sequence[source_lines.Step]:
         return source_lines.steps_run(partial(self.run, inputs))
@@ -125,13 +152,16 @@ class TorchSource(Source):
             raise ExportError("forward() returns no tensor", "return a tensor, or a tuple, dict or dataclass of them")
         for score in score_outputs(first, second, TOLERANCES["fp32"]):
             if not score.passed:
-                with _RandomCalls() as random_calls, suppress(CannotRun):
+                with RandomCalls() as random_calls, suppress(CannotRun):
                     self.run(example)
-                raise ExportError(
+                refusal = ExportError(
                     f"the model is random, or keeps state between calls: in eval mode, two runs on the example "
                     f"differ in output {score.name} ({score.problem}){source_lines.where(random_calls.stack)}",
-                    "pass training=self.training to dropout, and take noise or state as an input",
+                    "pass training=self.training to dropout, and take state as an input; "
+                    "--noise-inputs makes inputs of normal and uniform noise",
                 )
+                self.refuse(refusal)
+                break
         self._output_names = list(first)
         if self._left_out:
             self.notices.append(f"left out of the outputs, as not tensors: {', '.join(self._left_out)}")
@@ -149,23 +179,9 @@ class TorchSource(Source):
             if name in self._output_names and name not in self._arguments.constants:
                 while names[name] in (*self._output_names, *self.positions):
                     names[name] += "_in"
-                self.notices.append(f"an output is named {name} too, so the engine calls that input {names[name]}")
+                if name not in self._arguments.cached:
+                    self.notices.append(f"an output is named {name} too, so the engine calls that input {names[name]}")
         return names
-
-
-class _RandomCalls(TorchFunctionMode):
-    """Remembers the last call that drew random numbers."""
-
-    stack: Sequence[source_lines.Line] = ()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        before = torch.get_rng_state()
-        result = func(*args, **(kwargs or {}))
-        if not torch.equal(before, torch.get_rng_state()):
-            self.stack = [source_lines.line_of(frame) for frame in source_lines.frames_from(inspect.currentframe())][
-                ::-1
-            ]
-        return result
 
 
 def _find_extension(module: torch.nn.Module, options: ExtensionOptions) -> Extension | None:

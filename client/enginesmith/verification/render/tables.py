@@ -38,6 +38,7 @@ def facts(report: VerifyReport) -> list[tuple[str, str]]:
     return [
         ("Target", report.target),
         ("Precision", precision),
+        *([("Range", "unchecked: the engine may be wrong at sizes that it accepts")] if report.unchecked else []),
         ("Engine", str(report.engine or "not run")),
         ("Reference", str(report.reference)),
         ("Tolerance", f"{_limits(tolerance)}; integers and bools exact, but for ties"),

@@ -1,0 +1,68 @@
+"""`--unchecked`: the ranges as they were given, whatever the check says of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from enginesmith.export.checking.comparison import Comparison
+from enginesmith.export.checking.probe_plan import ProbePlan
+from enginesmith.export.checking.probe_sizes import Probe
+from enginesmith.export.checking.range_check import check_range
+from enginesmith.export.checking.reference_runner import ProbeBudget, ReferenceRun, ReferenceRunner, Skipped
+from enginesmith.export.checking.results import CheckedGraph, CheckedSample, with_probes
+from enginesmith.export.exporter import export_graph
+from enginesmith.export.sources.base import CannotRun, Source
+from enginesmith_shared.errors import CapacityExceededError, ExportError, InvalidValueError
+from enginesmith_shared.formats.signature import Signature, describe_sizes
+
+
+def export_unchecked(source: Source, signature: Signature, budget: ProbeBudget, path: Path) -> CheckedGraph:
+    """As `check_range`, with a refusal turned into a notice. Raises `ExportError` only if there is no graph at all.
+
+    The check still comes first, since the graph that it settles on may be right where the first trace is not.
+    """
+    signature = signature.model_copy(update={"unchecked": True})
+    try:
+        checked = check_range(source, signature, budget, path)
+    except ExportError as error:
+        objection = error.message
+    else:
+        found = checked.signature
+        if (found.profiles, found.steps) == (signature.profiles, signature.steps):
+            return checked
+        objection = "the model does not take every size in the ranges; without --unchecked, prepare narrows them"
+    exported = _export_as_traced(ReferenceRunner(source, signature, budget), signature, path)
+    return replace(exported, skipped=(f"the check was overridden: {objection}", *exported.skipped))
+
+
+def _export_as_traced(reference: ReferenceRunner, signature: Signature, path: Path) -> CheckedGraph:
+    """A sample on which the graph is wrong is stored like any other, so that `verify` fails on it."""
+    source, plan = reference.source, ProbePlan(reference, signature)
+    frames = [(frame, reference.run_frame(frame)) for frame in (*source.frames, *source.held_out)]
+    exported = export_graph(reference.trace(plan.trace_sizes(), plan.names), plan.names, path, screened=False)
+    runs = with_probes(frames, _runnable_probes(plan, reference))
+    samples, matched, worst = {sample.label: CheckedSample(sample, run, {}) for sample, run in runs}, 0, 0.0
+    with ExitStack() as stack, suppress(ExportError):  # the objection says that the graph does not load
+        comparison = stack.enter_context(closing(Comparison(exported)))
+        for _, run in frames:
+            comparison.add_frame(run)
+        for sample, run in runs:
+            with suppress(CapacityExceededError, InvalidValueError, Skipped):
+                if difference := comparison.difference(run):
+                    plan.note_skipped(f"the graph is wrong on the {sample.label} sample: {difference.text}")
+                else:
+                    samples[sample.label] = CheckedSample(sample, run, comparison.ties(run))
+                    matched, worst = matched + 1, max(worst, comparison.last_rel_l2)
+    return CheckedGraph(exported.signature, list(samples.values()), matched, 0, worst, plan.skipped, exported.notices)
+
+
+def _runnable_probes(plan: ProbePlan, reference: ReferenceRunner) -> Iterator[tuple[Probe, ReferenceRun]]:
+    for probe in plan.stored():
+        try:
+            yield probe, reference.answer(probe.sizes)
+        except (CannotRun, Skipped) as error:
+            reason = str(error).partition("\n")[0]
+            plan.note_skipped(f"the {probe.label} probe ({describe_sizes(probe.sizes)}) was skipped: {reason}")

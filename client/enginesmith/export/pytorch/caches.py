@@ -1,0 +1,112 @@
+"""The caches of transformers, as named tensors. The library is looked at only if the model file has imported it."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from enginesmith_shared.errors import ExportError, InputError
+
+_SELF, _CROSS = "cache", "cross_cache"
+
+
+def is_cache(value: object) -> bool:
+    return isinstance(value, getattr(_library(), "Cache", ()))
+
+
+def cache_members(cache: Any) -> dict[str, Any]:
+    """Each layer's tensors, by the names that they have in the engine: `cache.0.keys`, `cross_cache.0.values`."""
+    return {
+        name: {str(number): _attributes(layer, of_tensors=True) for number, layer in enumerate(part.layers)}
+        for name, part in _parts(cache).items()
+    }
+
+
+def with_tensors(cache: Any, old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> Any:
+    """A copy of the cache that holds `new` where it held `old`."""
+    return copy.deepcopy(cache, {id(was): now for was, now in zip(old, new, strict=True)})
+
+
+def exportable_caches(frame: tuple[Any, ...], run: Callable[[tuple[Any, ...]], object]) -> tuple[Any, ...]:
+    """The frame with caches that keep all their state in tensors, and that have tensors even if they are empty."""
+    if not any(map(is_cache, frame)):
+        return frame
+    frame = tuple(_without_windows(each) if is_cache(each) else each for each in frame)
+    after = tuple(
+        each.clone() if torch.is_tensor(each) else _copied(each) if is_cache(each) else each for each in frame
+    )
+    run(after)
+    for cache, used in zip(frame, after, strict=True):
+        if is_cache(cache):
+            layers, used_layers = _parts(cache)[_SELF].layers, _parts(used)[_SELF].layers
+            if not any(_attributes(layer, of_tensors=True) for layer in layers):
+                layers[:] = map(_emptied, used_layers)
+            _refuse_python_state(layers, used_layers)
+    return frame
+
+
+def _copied(cache: Any) -> Any:
+    """Deep copying refuses a tensor that has a gradient's history."""
+    layers = [layer for part in _parts(cache).values() for layer in part.layers]
+    held = [each for layer in layers for each in vars(layer).values() if torch.is_tensor(each)]
+    return with_tensors(cache, held, [each.detach().clone() for each in held])
+
+
+def _library() -> Any:
+    return sys.modules.get("transformers.cache_utils")
+
+
+def _parts(cache: Any) -> dict[str, Any]:
+    if hasattr(cache, "cross_attention_cache"):
+        return {_SELF: cache.self_attention_cache, _CROSS: cache.cross_attention_cache}
+    return {_SELF: cache}
+
+
+def _attributes(layer: object, *, of_tensors: bool) -> dict[str, Any]:
+    def has_tensors(value: object) -> bool:
+        return torch.is_tensor(value) or (isinstance(value, dict) and any(map(torch.is_tensor, value.values())))
+
+    public = {name: value for name, value in vars(layer).items() if not name.startswith("_")}
+    return {name: value for name, value in public.items() if has_tensors(value) == of_tensors}
+
+
+def _without_windows(cache: Any) -> Any:
+    """A sliding window counts the tokens that it dropped in a Python number. The mask hides them just as well."""
+    cache = _copied(cache)
+    layers = _parts(cache)[_SELF].layers
+    for number, layer in enumerate(layers):
+        if type(layer) is _library().DynamicSlidingWindowLayer:
+            layers[number] = _library().DynamicLayer()
+            if layer.is_initialized and layer.get_seq_length() > layer.keys.shape[-2]:
+                raise InputError(
+                    f"layer {number} of the cache has dropped the tokens beyond its window of {layer.sliding_window}, "
+                    "and an engine's cache keeps them all",
+                    "make the cache with DynamicCache() and no config",
+                )
+            if layer.is_initialized:
+                layers[number].update(layer.keys, layer.values)
+    return cache
+
+
+def _emptied(used: Any) -> Any:
+    layer = copy.deepcopy(used)
+    if type(layer) is _library().DynamicLayer and layer.is_initialized:
+        layer.keys, layer.values = (each[..., :0, :].clone() for each in (layer.keys, layer.values))
+    else:
+        layer.reset()
+    return layer
+
+
+def _refuse_python_state(before: Sequence[Any], after: Sequence[Any]) -> None:
+    for number, pair in enumerate(zip(before, after, strict=False)):
+        old, new = (_attributes(layer, of_tensors=False) for layer in pair)
+        if changed := [name for name, value in new.items() if repr(old.get(name)) != repr(value)]:
+            raise ExportError(
+                f"layer {number} of the cache, a {type(pair[0]).__name__}, keeps {changed[0]} outside its tensors, "
+                "and a call changes it",
+                "use a DynamicCache, or give get_fwd_args() a cache that has been through the model once",
+            )
