@@ -59,7 +59,7 @@ services:
     build:
       context: .
       dockerfile: deploy/gpu-worker.Dockerfile
-      args: {TENSORRT: "${TENSORRT_PACKAGE:-tensorrt>=10.3,<12}"}
+      args: {TENSORRT: "${TENSORRT_PACKAGE:-tensorrt-cu12>=10.3,<12}"}
     # The container sees one GPU, and numbers it 0.
     command: [enginesmith, worker, --gpu, "0"]
     deploy:

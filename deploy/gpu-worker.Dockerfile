@@ -4,7 +4,8 @@ FROM python:3.11-slim
 
 # An engine loads only on the release that built it, so name the one that you ship with, as tensorrt-cu12==10.3.0.
 # With tensorrt-rtx-cu12 the worker builds and measures the rtx targets.
-ARG TENSORRT="tensorrt>=10.3,<12"
+# CUDA 12 runs on every driver from r525. tensorrt-cu13, which is also what plain tensorrt means, needs r580.
+ARG TENSORRT="tensorrt-cu12>=10.3,<12"
 # The bindings of CUDA 12 work with its drivers and with later ones.
 RUN pip install --no-cache-dir "${TENSORRT}" "cuda-bindings>=12.8,<13"
 RUN --mount=type=bind,target=/source \

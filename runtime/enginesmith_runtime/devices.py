@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import platform
+import warnings
 from dataclasses import dataclass
 
 from enginesmith_runtime.trt.cuda import Driver
-from enginesmith_runtime.trt.library import load_tensorrt
+from enginesmith_runtime.trt.library import load_tensorrt, require_driver_for
 from enginesmith_shared.backends import BACKENDS
 from enginesmith_shared.errors import EnginesmithError, IncompatibleEngineError
 from enginesmith_shared.formats.manifest import BuiltBy
@@ -66,6 +67,20 @@ def require_can_run(built_by: BuiltBy, gpu: int = 0) -> None:
     _require_gpu(built_by, gpu)
 
 
+def warn_of_another_model(built_by: BuiltBy, gpu: int) -> None:
+    """A plan loads on any GPU of its architecture, but its kernels were chosen for the model that built it."""
+    if not built_by.device or not BACKENDS[built_by.backend].builds_on_gpu:
+        return
+    found = Driver(built_by.backend).device_name(gpu)
+    if built_by.device not in (found, found.partition(" (")[0]):  # release 0.1 recorded no Jetson's size
+        warnings.warn(
+            f"the engine was built on {built_by.device}, and this GPU is {found}, where it may be slower or fail; "
+            f"compile it with --device '{found}'",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
 def _require_release(built_by: BuiltBy) -> None:
     product = BACKENDS[built_by.backend].product
     found = load_tensorrt(built_by.backend).__version__
@@ -82,7 +97,8 @@ def _require_gpu(built_by: BuiltBy, index: int) -> None:
     wanted = ", ".join(f"sm_{sm}" for sm in built_by.compute_capabilities) or "an NVIDIA GPU"
     elsewhere = "run it on a machine with such a GPU, or compile for cpu; enginesmith doctor shows what is here"
     try:
-        gpus = list_gpus(Driver(built_by.backend))
+        driver = Driver(built_by.backend)
+        gpus = list_gpus(driver)
     except EnginesmithError as error:
         raise _mismatch("GPU", wanted, f"none: {error.message}", error.hint or elsewhere) from error
     if not 0 <= index < len(gpus):
@@ -92,6 +108,7 @@ def _require_gpu(built_by: BuiltBy, index: int) -> None:
     gpu = gpus[index]
     if built_by.compute_capabilities and gpu.sm not in built_by.compute_capabilities:
         raise _mismatch("GPU", wanted, f"sm_{gpu.sm} ({gpu.name})", f"compile it with --arch-spec sm_{gpu.sm}")
+    require_driver_for(built_by.backend, driver)
 
 
 def _mismatch(what: str, built_for: str, found: str, hint: str) -> IncompatibleEngineError:

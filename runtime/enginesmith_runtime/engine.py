@@ -10,10 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from enginesmith_runtime.devices import require_can_run
+from enginesmith_runtime.devices import require_can_run, warn_of_another_model
 from enginesmith_runtime.inputs import check_without_engine
+from enginesmith_runtime.outputs import PartialResult
+from enginesmith_runtime.pending import Pending, as_arguments
 from enginesmith_runtime.runner import closed_error
-from enginesmith_runtime.session import PartialResult, Session
+from enginesmith_runtime.session import Session
 from enginesmith_runtime.state import State
 from enginesmith_shared.backends import BACKENDS
 from enginesmith_shared.errors import InputError
@@ -103,6 +105,16 @@ class Engine:
         """
         return (self._session or self._loaded_for(args, named)).run_partial(*args, **named)
 
+    def enqueue(self, inputs: Any, *, stream: Any = None, out: Mapping[str, Any] | None = None) -> Pending:
+        """Queue a run on a GPU, in the order of `stream`, and return without waiting. The outputs stay on the GPU.
+
+        `inputs` is a dict or a list. `stream` defaults to PyTorch's current one, or else the default stream. `out`
+        gives buffers of the caller's for some outputs, by name. The checks are made by `Pending.result`.
+        """
+        args = as_arguments(inputs)
+        session = self._session or self._loaded_for(args, {})
+        return session.enqueue(*session.inputs.check(args, {}), stream, out)
+
     def start(self, initial: Mapping[str, Any] | None = None, /, **named: Any) -> State:
         """Begin a sequence of calls that keeps the engine's state, such as a decoder's cache, from each to the next.
 
@@ -163,6 +175,7 @@ class Engine:
 def unpacked_engine(bundle: StrPath, manifest: Manifest, gpu: int) -> Iterator[Path]:
     """The bundle's engine as a file that lasts for the block, once every check before loading has passed."""
     require_can_run(manifest.built_by, gpu)
+    warn_of_another_model(manifest.built_by, gpu)
     with _unpacked(bundle, manifest, manifest.engine) as path:
         yield path
 

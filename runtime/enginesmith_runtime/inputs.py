@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from enginesmith_runtime.runner import DeviceArray, Feeds
+from enginesmith_runtime.runner import LEGACY_DEFAULT_STREAM, DeviceArray, Feeds
 from enginesmith_shared.errors import InputError, InvalidShapeError, InvalidValueError
 from enginesmith_shared.formats.npz import Array
 from enginesmith_shared.formats.ranges import ValueRange
@@ -110,7 +110,7 @@ class _Input:
     def convert(self, value: Any) -> Array | DeviceArray:
         """A host array comes back aligned, in C order and of the engine's type."""
         if type(value) is not np.ndarray:
-            if self._download and (on_device := self._device_array(value)):
+            if self._download and (on_device := device_array(value, self._label)) is not None:
                 if on_device.dtype == self._dtype and not self._values:
                     return on_device
                 value = self._download(on_device)
@@ -122,29 +122,6 @@ class _Input:
         if self._values:
             self._check_values(array, self._values)
         return array
-
-    def _device_array(self, value: Any) -> DeviceArray | None:
-        if _is_torch_tensor(value):
-            value = value.detach()  # one that needs a gradient refuses to describe itself
-        interface = getattr(value, "__cuda_array_interface__", None)
-        if interface is None:
-            return None
-        if interface.get("mask") is not None:
-            raise InvalidShapeError(f"{self._label} is a masked array", "fill in the masked elements first")
-        dtype = np.dtype(interface["typestr"])
-        if str(getattr(value, "dtype", "")).endswith("bfloat16"):  # the interface has no letter for it
-            dtype = np.dtype("bfloat16")
-        shape, strides, stream = tuple(interface["shape"]), interface.get("strides"), interface.get("stream")
-        if _is_torch_tensor(value):  # PyTorch names no stream
-            stream = sys.modules["torch"].cuda.current_stream(value.device).cuda_stream
-        return DeviceArray(
-            address=interface["data"][0],
-            shape=shape,
-            dtype=dtype,
-            strides=None if not strides or _in_c_order(shape, strides, dtype.itemsize) else tuple(strides),
-            stream=stream,
-            owner=value,
-        )
 
     def _host_array(self, value: Any) -> Array:
         try:
@@ -189,6 +166,46 @@ class _Input:
                     f"{self._label}{element}: value {value} is outside the range {low}..{high}",
                     "this input sets a shape; pass a value in the range, or compile again with an --npz that holds it",
                 )
+
+
+def device_array(value: Any, label: str) -> DeviceArray | None:
+    """None for a value that is not in GPU memory."""
+    if isinstance(value, DeviceArray):
+        return value
+    if _is_torch_tensor(value):
+        value = value.detach()  # one that needs a gradient refuses to describe itself
+    interface = getattr(value, "__cuda_array_interface__", None)
+    if interface is None:
+        return None
+    if interface.get("mask") is not None:
+        raise InvalidShapeError(f"{label} is a masked array", "fill in the masked elements first")
+    dtype = np.dtype(interface["typestr"])
+    if str(getattr(value, "dtype", "")).endswith("bfloat16"):  # the interface has no letter for it
+        dtype = np.dtype("bfloat16")
+    shape, strides, stream = tuple(interface["shape"]), interface.get("strides"), interface.get("stream")
+    if _is_torch_tensor(value):  # PyTorch names no stream
+        stream = sys.modules["torch"].cuda.current_stream(value.device).cuda_stream
+    return DeviceArray(
+        address=interface["data"][0],
+        shape=shape,
+        dtype=dtype,
+        strides=None if not strides or _in_c_order(shape, strides, dtype.itemsize) else tuple(strides),
+        stream=stream,
+        owner=value,
+    )
+
+
+def stream_handle(stream: Any, gpu: int) -> int:
+    """Of PyTorch's or CuPy's stream, or any with `__cuda_stream__`. None is PyTorch's current one, or the default."""
+    if stream is None:
+        cuda = getattr(sys.modules.get("torch"), "cuda", None)
+        stream = cuda.current_stream(gpu) if cuda and cuda.is_initialized() else 0
+    if callable(describe := getattr(stream, "__cuda_stream__", None)):
+        stream = describe()[1]
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if isinstance(handle, bool) or not isinstance(handle, int) or handle < 0:
+        raise InputError(f"{stream!r} is not a CUDA stream", "pass PyTorch's or CuPy's stream, or a stream's handle")
+    return handle or LEGACY_DEFAULT_STREAM
 
 
 def _in_c_order(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:

@@ -58,7 +58,7 @@ def _run_sample(session: Session, sample: Sample, budget: TimingBudget | None) -
         outputs = session.run(sample.inputs)
         latency = session.runner.time(*session.settled(sample.inputs), budget) if budget else None
     except EnginesmithError as error:
-        return run.model_copy(update={"error": f"{error.message}; {error.hint}" if error.hint else error.message}), {}
+        return run.model_copy(update={"error": error.in_one_line()}), {}
     return run.model_copy(update={"latency_ms": latency}), outputs
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
 import numpy as np
@@ -15,10 +15,12 @@ from enginesmith_shared.errors import ExecutionError
 from enginesmith_shared.formats.npz import Array, Arrays
 from enginesmith_shared.system.timing import Latency
 
+LEGACY_DEFAULT_STREAM = 1
+
 
 @dataclass(frozen=True)
 class DeviceArray:
-    """An input that is already in GPU memory, as its `__cuda_array_interface__` describes it."""
+    """An array in GPU memory, as its `__cuda_array_interface__` describes it."""
 
     address: int
     shape: tuple[int, ...]
@@ -27,7 +29,7 @@ class DeviceArray:
     """In bytes; None for C order."""
     stream: int | None
     """The stream that may still be writing it, where its maker names one."""
-    owner: object
+    owner: object = field(repr=False)
     """Keeps the memory alive."""
 
     @property
@@ -36,6 +38,27 @@ class DeviceArray:
 
 
 Feeds = Mapping[str, Array | DeviceArray]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The outputs that a run leaves in GPU memory. The others come to the host."""
+
+    kept: Collection[str] = ()
+    """State, which only the same runner reads."""
+    given: Mapping[str, DeviceArray | None] = field(default_factory=dict)
+    """Those for the caller, each with the caller's own buffer if there is one."""
+    stream: int | None = None
+    """The caller's. The run follows what is queued on it, and precedes what is queued later."""
+
+
+class Queued(Protocol):
+    """A run that the GPU may not have finished."""
+
+    on_device: dict[str, Any]
+
+    def wait(self) -> dict[str, Any]:
+        """Every graph output, wherever it was placed."""
 
 
 @dataclass(frozen=True)
@@ -68,10 +91,12 @@ class RunnerSettings:
     gpu: int
     threads: int | None
     cuda_graphs: bool
+    unread: Collection[str] = ()
+    """The inputs of which the graph uses only the shape."""
 
 
 class Runner(Protocol):
-    """Made from the engine's path and `RunnerSettings`. With a `download` method, it takes arrays in GPU memory."""
+    """Made from the engine's path and `RunnerSettings`."""
 
     backend: str
     """With its version, as `ONNX Runtime 1.32.0`."""
@@ -90,6 +115,16 @@ class Runner(Protocol):
     def profile_layers(self, feeds: Feeds, profile: int, runs: int) -> list[Layer]: ...
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class GpuRunner(Runner, Protocol):
+    """One that takes and gives arrays in GPU memory."""
+
+    def download(self, array: DeviceArray) -> Array: ...
+
+    def enqueue(self, feeds: Feeds, profile: int, placement: Placement) -> Queued:
+        """Start a run once the one before it has finished, and return without waiting for it."""
 
 
 def closed_error() -> ExecutionError:

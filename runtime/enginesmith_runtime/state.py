@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from enginesmith_runtime.inputs import Arguments
+from enginesmith_runtime.pending import Pending, as_arguments
 from enginesmith_runtime.runner import DeviceArray
 from enginesmith_shared.errors import InputError, InvalidShapeError
 from enginesmith_shared.formats.npz import Array, Arrays
@@ -35,14 +36,22 @@ class State:
         given = Arguments(signature, held).some((), initial)
         self._initial = {name: self._copy(value) for name, value in session.inputs.convert(given).items()}
         self._values: dict[str, Any] = self._initial
+        self._pending: Pending | None = None
         self._lock = threading.Lock()
 
     def run(self, /, *args: Any, **named: Any) -> Arrays:
         """As `Engine.run`, with only the inputs and outputs that are not state."""
         with self._lock:
             outputs = self._session.execute(*self._checked(self._arguments.all(args, named)), keep=self._links)
-            self._values = {input: outputs.pop(output) for output, input in self._links.items()}
+            self._take_from(outputs)
         return outputs
+
+    def enqueue(self, inputs: Any, *, stream: Any = None, out: Mapping[str, Any] | None = None) -> Pending:
+        """As `Engine.enqueue`. If it fails and `result` is never asked, the next use of the state raises the error."""
+        with self._lock:
+            feeds, profile = self._checked(self._arguments.all(as_arguments(inputs), {}))
+            self._pending = self._session.enqueue(feeds, profile, stream, out, keep=self._links)
+            return self._pending
 
     def arrays(self) -> Arrays:
         """Copies of the state on the host, under the outputs' names, as `Engine.start` takes them.
@@ -50,17 +59,26 @@ class State:
         Before the first call there are only those that `start` was given.
         """
         with self._lock:
-            values = self._values
+            values = self._current()
             return {output: self._copy(values[input]) for output, input in self._links.items() if input in values}
 
     def reset(self) -> None:
         """Go back to what `Engine.start` was given."""
         with self._lock:
-            self._values = self._initial
+            self._values, self._pending = self._initial, None
+
+    def _current(self) -> dict[str, Any]:
+        pending, self._pending = self._pending, None
+        if pending and (outputs := pending._all_outputs()):
+            self._take_from(outputs)
+        return self._values
+
+    def _take_from(self, outputs: dict[str, Any]) -> None:
+        self._values = {input: outputs.pop(output) for output, input in self._links.items()}
 
     def _checked(self, given: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
         inputs = self._session.inputs
-        feeds = inputs.convert({**given, **self._values})
+        feeds = inputs.convert({**given, **self._current()})
         if len(self._values) < len(self._links):
             feeds |= self._zeros(feeds)
         return feeds, inputs.profile_for(feeds)

@@ -36,6 +36,9 @@ class EnginesmithError(Exception):
     def __str__(self) -> str:
         return f"{self.message}\nhint: {self.hint}" if self.hint else self.message
 
+    def in_one_line(self) -> str:
+        return f"{self.message}; {self.hint}" if self.hint else self.message
+
 
 class InputError(EnginesmithError):
     """A file, flag or argument cannot be used as given."""

@@ -66,6 +66,11 @@ class BuildOptions(Record):
         ),
     ] = None
     tf32: Annotated[bool, Option("Let fp32 products round to TF32's 10-bit mantissa.", backends=_TENSORRT)] = False
+    device: Annotated[
+        str | None,
+        Field(max_length=300, pattern=r"^[ -~]*[0-9A-Za-z][ -~]*$"),
+        Option("Use only this GPU model: words of a device that enginesmith targets lists, such as L4.", "NAME"),
+    ] = None
 
     def given(self) -> dict[str, Any]:
         """The options that are not at their defaults."""
@@ -81,6 +86,12 @@ class BuildOptions(Record):
                 f"pass --precision {' or '.join(buildable)}, "
                 f"or a target of sm_{PRECISIONS[self.precision].first_sm} or later",
                 code="unsupported_precision",
+            )
+        if self.io_precision == "fp16" and self.precision != "fp16":
+            raise BuildError(
+                f"--io-precision fp16 needs --precision fp16, and this is {self.precision}",
+                "add --precision fp16, or leave it out",
+                code="unsupported_option",
             )
         for name in self.given():
             if (backends := OPTIONS[name].backends) and target.backend not in backends:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from enginesmith_shared.backends import BACKENDS, Backend, BackendInfo
@@ -42,7 +43,7 @@ class Target:
 
 
 def parse_target(text: str) -> Target:
-    spec = text.strip().lower().replace("_", "-")
+    spec = _normalised(text)
     named_alone = [name for name, info in BACKENDS.items() if not info.builds_on_gpu]
     for backend in named_alone:
         if spec == backend:
@@ -60,3 +61,28 @@ def parse_target(text: str) -> Target:
         f"the known targets are {', '.join(known)}; an sm_ target or alias may end in a TensorRT release, as -trt10.3",
         code="unknown_target",
     )
+
+
+def model_named_by(text: str) -> str | None:
+    """The GPU model that a target's alias names, such as `l4`. A target such as `sm_89` names none."""
+    match = _SPEC.fullmatch(_normalised(text))
+    return match["gpu"] if match and match["gpu"] in ALIASES else None
+
+
+def devices_named(name: str, devices: Collection[str]) -> set[str]:
+    """The devices that have exactly this name, or else those that have its words in a row: `l4` is no `L40S`."""
+    words = _words(name)
+    return {each for each in devices if _words(each) == words} or {each for each in devices if words in _words(each)}
+
+
+def nominal_gigabytes(memory_bytes: int) -> int:
+    """Up to a power of two, since the share that is reserved differs between machines of one model."""
+    return 1 << (max(memory_bytes - 1, 0) >> 30).bit_length()
+
+
+def _normalised(text: str) -> str:
+    return text.strip().lower().replace("_", "-")
+
+
+def _words(name: str) -> str:
+    return f" {' '.join(re.findall('[a-z0-9]+', name.lower()))} "

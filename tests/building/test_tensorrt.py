@@ -3,6 +3,8 @@
 For the `tensorrt` backend, the same library stands in for `tensorrt`, and the GPU is made up.
 """
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -44,7 +46,8 @@ def orin(monkeypatch):
 
     monkeypatch.setattr(builder, "Driver", Driver)
     monkeypatch.setattr(builder, "find_gpus", lambda: [Gpu(0, "Other", 90, 1), Gpu(1, "Orin", 87, 8 << 30)])
-    monkeypatch.setattr(builder, "load_tensorrt", lambda backend: trt)
+    monkeypatch.setattr(builder, "require_driver_for", lambda backend, driver: None)
+    monkeypatch.setitem(sys.modules, "tensorrt", trt)
     monkeypatch.setattr(trt, "__version__", "10.3.0")
     monkeypatch.setattr(measurement, "why_cannot_run", lambda built_by, gpu: "the GPU is made up")
     return calls

@@ -1,9 +1,14 @@
 import re
 
+import httpx
 import pytest
 from playwright.sync_api import expect
 
 from enginesmith import verify
+from enginesmith_shared.formats.onnx_files import save_onnx
+from enginesmith_shared.formats.ranges import Step
+from enginesmith_shared.formats.stamp import Stamp, write_stamp
+from tests.runtime.bundles import decoding
 from tests.support.fleet import Fleet, scripted_model, submit
 
 TAGS = "<img src=x onerror=alert(1)><b>bold</b>"
@@ -121,3 +126,22 @@ def test_sign_in_download_and_an_outage(page, tmp_path):
         expect(page.get_by_role("alert")).to_contain_text("not answering")
         gateway.start()
         expect(page.locator("#outage")).to_be_hidden()
+
+
+def test_related_axes_an_unchecked_range_and_a_withdrawn_target(page, tmp_path):
+    model = decoding(steps={"B": Step(step=2)}, unchecked=True)
+    write_stamp(model.graph.metadata_props, Stamp(**dict(model.signature), model_id="0" * 64))
+    save_onnx(model.graph, onnx := tmp_path / "decoder.onnx")
+    with Fleet(tmp_path) as fleet:
+        fleet.gateway()
+        job = fleet.client().compile(onnx, arch_spec="sm_87", wait=False, wait_for_worker=True)
+        shown = fleet.run("jobs", "show", job.id).stdout
+        assert all(text in shown for text in ("@P+S]", "@B (multiples of 2)", "range    unchecked: "))
+        page.goto(f"{fleet.url}/#/jobs/{job.id}")
+        for text in ("= P+S", "multiples of 2", "Unchecked. Prepare took this range as given"):
+            expect(page.locator("section", has_text="Input ranges")).to_contain_text(text)
+
+        announcement = {"name": "w", "version": "1", "targets": [], "withdrawn": [{"target": "sm_87", "reason": TAGS}]}
+        httpx.post(f"{fleet.url}/internal/v1/workers/announce", json=announcement, trust_env=False).raise_for_status()
+        page.get_by_role("link", name="Overview").click()
+        expect(page.get_by_role("row").filter(has_text="GPU unusable")).to_contain_text(f"Withdrew sm_87: {TAGS}")

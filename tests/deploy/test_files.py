@@ -94,3 +94,10 @@ def test_systemd_accepts_the_unit(tmp_path):
     unit.write_text(UNIT.read_text().replace("/opt/enginesmith", sys.prefix))
     done = subprocess.run([analyze, "verify", unit], capture_output=True, text=True)
     assert done.returncode == 0 and UNIT.name not in done.stderr, done.stderr
+
+
+def test_every_default_is_tensorrt_for_cuda_12(services):
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert services["gpu-worker"]["build"]["args"]["TENSORRT"].startswith("tensorrt-cu12")
+    for extra, cuda in [("tensorrt", 12), ("rtx", 12), ("tensorrt-cu13", 13), ("rtx-cu13", 13)]:
+        assert re.match(rf"tensorrt(-rtx)?-cu{cuda}>", extras[extra][-1])

@@ -137,3 +137,33 @@ def test_tokens_guard_the_client_and_remote_workers_but_not_serves_own(tmp_path,
         assert_built_once(client, submit(client, model), model)
         gateway.send(signal.SIGTERM)
         assert gateway.process.wait() == 0
+
+
+def test_a_worker_that_loses_its_gpu_hands_its_job_back_and_returns_with_the_gpu(fleet, tmp_path):
+    lost, gpu = tmp_path / "lost", {"plugins": "tests.support.gpu_builder"}
+    sick, client = fleet.worker(CUDA_TEST_LOST=lost, **gpu), fleet.client()
+
+    def standing():
+        return next(each for each in client.workers() if each.name == sick.name)
+
+    model = scripted_model(tmp_path / "model")
+    healthy = fleet.worker(**gpu, wait=False, lock_dir=tmp_path)
+    healthy.send(signal.SIGSTOP)
+    lost.touch()
+    jobs = [submit(client, model, arch_spec="sm_87", cache=False, wait_for_worker=True) for _ in range(3)]
+    (withdrawn,) = wait_until(lambda: standing().withdrawn, "the target to be withdrawn")
+    assert (withdrawn.target, withdrawn.reason) == ("sm_87", "there is no GPU 0; this machine has none")
+    assert submit(client, model, wait=True).worker == sick.name  # cpu goes on
+    healthy.send(signal.SIGCONT)
+    done = [client.wait(job.id, timeout=120) for job in jobs]
+    assert [(job.worker, job.attempts) for job in done] == [(healthy.name, 2), (healthy.name, 1), (healthy.name, 1)]
+    assert any("lost its GPU" in (event.detail or "") for event in done[0].events)
+
+    healthy.kill()
+    lost.unlink()
+    wait_until(lambda: not standing().withdrawn, "the target to return")
+    with pytest.raises(BuildError, match="too odd"):  # a model's own fault is still final
+        submit(client, scripted_model(tmp_path / "odd", refuse="too odd"), arch_spec="sm_87", wait=True)
+    job = submit(client, model, arch_spec="orin", device="test gpu", wait=True)
+    assert (job.worker, job.device) == (sick.name, "Test GPU")
+    assert "Traceback" not in sick.output()

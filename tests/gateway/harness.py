@@ -120,11 +120,19 @@ class Service(httpx.Client):
 
 class Worker:
     def __init__(
-        self, service, name, targets=("cpu",), builder="builder 1.0", version="0.1.0", memory=1 << 30, features=None
+        self,
+        service,
+        name,
+        targets=("cpu",),
+        builder="builder 1.0",
+        version="0.1.0",
+        memory=1 << 30,
+        features=None,
+        device="a device",
     ):
         self.service, self.name = service, name
         capabilities = [
-            {"target": each, "builder": builder, "device": "a device", "memory_bytes": memory} for each in targets
+            {"target": each, "builder": builder, "device": device, "memory_bytes": memory} for each in targets
         ]
         if features is not None:
             capabilities = [each | {"features": sorted(FIRST_RELEASE | set(features))} for each in capabilities]
@@ -154,7 +162,7 @@ class Worker:
     def succeed(self, lease, bundle=None, **fields):
         bundle = bundle or secrets.token_bytes(100)
         artifact = {"sha256": self.service.upload(bundle), "size": len(bundle)}
-        return self.finish(lease, artifact=artifact, report=REPORT, **fields)
+        return self.finish(lease, artifact=artifact, **{"report": REPORT} | fields)
 
     def fail(self, lease, message="it broke", **fields):
         return self.finish(lease, error={"code": "build_failed", "message": message}, **fields)

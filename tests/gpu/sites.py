@@ -3,11 +3,13 @@
 import itertools
 import sys
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import numpy as np
 
 from enginesmith import Engine
 from enginesmith_runtime.devices import platform_name
+from enginesmith_runtime.inputs import device_array
 from enginesmith_runtime.trt.cuda import Driver
 from enginesmith_runtime.trt.stream import Stream
 from enginesmith_shared.formats.manifest import BuiltBy
@@ -47,12 +49,24 @@ class Site(ExitStack):
         self.backend = backend
         self.paths = (folder / f"{number}.tgz" for number in itertools.count())
 
+    def stream(self, gpu=0):
+        """One of the caller's own."""
+        stream = Stream(Driver(), gpu)
+        self.callback(stream.close)
+        return stream
+
+    def to_host(self, array):
+        """Through `__cuda_array_interface__`, as CuPy would read it."""
+        described = SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__)
+        stream = self.stream()
+        with stream.current():
+            return stream.download(device_array(described, "the array"))
+
     def engine(self, model, **options):
         return self.enter_context(Engine(self.bundle(model), **options))
 
-    def on_device(self, array, view=lambda whole: whole, gpu=0):
-        stream = Stream(Driver(), gpu)
-        self.callback(stream.close)
+    def on_device(self, array, view=lambda whole: whole, gpu=0, stream=None):
+        stream = stream or self.stream(gpu)
         with stream.current():
             return DeviceCopy(stream, array, view(array))
 

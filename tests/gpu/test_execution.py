@@ -168,6 +168,34 @@ def test_a_bundle_replaced_between_opening_and_loading_is_refused(stand_in):
         engine.load()
 
 
+def test_an_engine_still_hears_tensorrt_once_the_first_is_closed(stand_in):
+    first, second = stand_in.engine(scaling()).load(), stand_in.engine(scaling()).load()
+    first.close()
+    gc.collect()
+    stand_in.machine.fail["set_input_shape"] = "the logged cause"
+    with pytest.raises(ExecutionError, match="the logged cause"):
+        second.run(FRAME)
+
+
+@pytest.mark.parametrize("stand_in", ["trt10.3"], indirect=True)
+@pytest.mark.filterwarnings("error")
+def test_a_plan_from_another_model_of_gpu_warns(stand_in):
+    stand_in.machine.is_jetson = True
+    for same in ("Orin (8 SMs, 8 GB)", "Orin"):
+        Engine(stand_in.bundle(scaling(), device=same)).load().close()
+    with pytest.warns(RuntimeWarning, match=r"built on Orin \(16 SMs, 64 GB\).* --device 'Orin \(8 SMs, 8 GB\)'"):
+        Engine(stand_in.bundle(scaling(), device="Orin (16 SMs, 64 GB)")).load().close()
+
+
+def test_the_cuda_13_build_is_refused_on_a_cuda_12_driver(stand_in, tmp_path, monkeypatch):
+    record = tmp_path / f"{stand_in.release.module}_cu13_libs-1.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Version: 1")
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    with pytest.raises(IncompatibleEngineError, match=r"for CUDA 13, and the driver supports CUDA 12.9\n.*r580"):
+        stand_in.engine(scaling()).load()
+
+
 DRIVER_CALLS = """cuDevicePrimaryCtxRetain cuCtxPushCurrent cuStreamCreate cuEventCreate cuMemAlloc cuMemAllocHost
 cuMemcpyHtoDAsync cuMemcpyDtoHAsync cuStreamSynchronize""".split()  # noqa: SIM905
 TENSORRT_CALLS = """deserialize_cuda_engine create_execution_context set_optimization_profile_async set_input_shape

@@ -38,14 +38,14 @@ def test_an_input_read_before_its_writer_has_finished_is_stale(site, monkeypatch
 
 
 def test_an_unbound_tensor_is_refused(site, monkeypatch):
-    monkeypatch.setattr(Execution, "_bind_outputs", nothing)
+    monkeypatch.setattr(Execution, "_bind_outputs", lambda self, place: {})
     with pytest.raises(ExecutionError, match=r"no shape, address or allocator is set for \['scaled', 'total'\]"):
         site.engine(three_bands()).run(FRAME)
 
 
 def test_a_shape_outside_the_active_profile_is_refused(site, monkeypatch):
     bind = Execution.bind
-    monkeypatch.setattr(Execution, "bind", lambda self, feeds, profile: bind(self, feeds, 0))
+    monkeypatch.setattr(Execution, "bind", lambda self, feeds, profile, place: bind(self, feeds, 0))
     with pytest.raises(ExecutionError, match="does not satisfy profile 0"):
         site.engine(three_bands()).run(point_inputs(9))
 

@@ -28,7 +28,8 @@ from tests.support.servers import free_port, wait_until
 
 ROOT = Path(__file__).parents[2]
 ENGINESMITH = [sys.executable, "-m", "enginesmith"]
-SCRIPTED_BUILDS = {"ENGINESMITH_PLUGINS": "tests.support.builders", "PYTHONPATH": str(ROOT)}
+_PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+SCRIPTED_BUILDS = {"ENGINESMITH_PLUGINS": "tests.support.builders", "PYTHONPATH": _PATH}
 """The environment in which a worker, the embedded one too, acts out the scripts of `scripted_model`."""
 
 

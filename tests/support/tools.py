@@ -1,8 +1,10 @@
 """The programs that the tests need. `python -m tests.support.tools` installs those that are missing."""
 
 import os
+import platform
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,6 +32,35 @@ NEEDED = {
     "include/zlib.h": ("zlib", None),
     "include/openssl": ("openssl", None),
 }
+
+# NVIDIA's real Python bindings, a few MB each, and the one real runtime that is small: the lean one of CUDA 13.
+WHEELS = {
+    "10.3": ["tensorrt-cu12-bindings==10.3.0"],
+    "10.16": ["tensorrt-cu12-bindings==10.16.1.11"],
+    "11.4": ["tensorrt-cu12-bindings==11.4.0.106"],
+    "11.4-lean": ["tensorrt-lean-cu13-bindings==11.4.0.106", "tensorrt-lean-cu13-libs==11.4.0.106"],
+}
+
+
+def _wheel_folder(name):
+    return PREFIX / "tensorrt" / f"{name}-{sys.implementation.cache_tag}"
+
+
+def need_wheels(name):
+    folder = _wheel_folder(name)
+    return folder if folder.exists() else pytest.skip(f"TensorRT {name} is not installed; `make tools` gets it")
+
+
+def _install_wheels():
+    for name, requirements in WHEELS.items():
+        folder = _wheel_folder(name)
+        if folder.exists() or (sys.platform, platform.machine()) != ("linux", "x86_64"):
+            continue
+        staged = folder.with_name(f"{folder.name}.partial")
+        shutil.rmtree(staged, ignore_errors=True)
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--only-binary", ":all:"]
+        if subprocess.run([*pip, "--target", staged, *requirements]).returncode == 0:
+            staged.rename(folder)
 
 
 def find(name):
@@ -60,6 +91,7 @@ def install():
         apt = [*([] if IS_ROOT else ["sudo", "-n"]), "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
         if shutil.which(apt[0]) and subprocess.run([*apt, "update"]).returncode == 0:
             subprocess.run([*apt, "install", "-y", "--no-install-recommends", *_missing(1)])
+    _install_wheels()
     if missing := [name for name in NEEDED if not find(name)]:
         print(f"Not found, so their tests will skip: {', '.join(missing)}. With micromamba on PATH this gets more.")
 

@@ -6,9 +6,9 @@ import importlib.util
 import platform
 
 from enginesmith.doctor.findings import Finding
-from enginesmith_runtime.devices import Gpu, list_gpus, platform_name
+from enginesmith_runtime.devices import Gpu, find_gpus, list_gpus, platform_name
 from enginesmith_runtime.trt.cuda import Driver, NoDriverError, NoGpuError
-from enginesmith_runtime.trt.library import load_tensorrt
+from enginesmith_runtime.trt.library import load_tensorrt, require_driver_for, start
 from enginesmith_shared import __version__
 from enginesmith_shared.backends import BACKENDS, Backend
 from enginesmith_shared.errors import EnginesmithError, MissingExtraError
@@ -43,12 +43,15 @@ def driver_and_gpus() -> list[Finding]:
 def library(backend: Backend) -> list[Finding]:
     """Report a backend's library.
 
-    A library that is installed but cannot be imported is a fault; one that is not installed is not.
+    One that cannot be imported, or cannot start on the GPU, is a fault; one that is not installed is not.
     """
     info = BACKENDS[backend]
     name, module = info.product, info.module
     try:
         version = (load_tensorrt(backend) if info.is_tensorrt else require(module, info.extra)).__version__
+        if info.is_tensorrt and find_gpus():
+            require_driver_for(backend, Driver())
+            start(backend, "Runtime")
     except EnginesmithError as error:
         if importlib.util.find_spec(module):
             return [Finding.of_error(name, error)]

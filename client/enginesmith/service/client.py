@@ -94,7 +94,7 @@ class Client:
         submission = Submission(
             model,
             samples,
-            **dict(build),
+            **dict(build) | {"target": options["arch_spec"]},  # an alias tells the gateway which model to prefer
             cache=cache,
             name=(name or model.stem).encode(errors="replace").decode(),
             priority=priority,

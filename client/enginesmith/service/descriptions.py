@@ -9,11 +9,12 @@ from pathlib import Path
 from enginesmith import terminal
 from enginesmith_shared.formats.bundle import read_manifest
 from enginesmith_shared.formats.manifest import Manifest
-from enginesmith_shared.formats.signature import InputRange
+from enginesmith_shared.formats.signature import Dim, InputRange
 from enginesmith_shared.protocol.rest import Job
 from enginesmith_shared.system.sizes import format_bytes
 
 _KEPT_NODES_SHOWN = 10
+_UNCHECKED = "unchecked: prepare took it as given, so the engine may be wrong at some sizes in it"
 
 
 def job_table(jobs: Sequence[Job]) -> str:
@@ -35,7 +36,9 @@ def job_details(job: Job) -> str:
         ("priority", job.priority),
         ("attempts", job.attempts),
         ("worker", job.worker),
+        ("device", job.device),
         *(("input", _input(each)) for each in job.inputs),
+        ("range", _UNCHECKED if job.unchecked else None),
         ("bundle", job.artifact and f"{format_bytes(job.artifact.size)}, SHA-256 {job.artifact.sha256}"),
         *(("notice", text) for text in job.notices),
         *(("event", f"{_moment(each.at)} {each.kind} {each.detail or ''}".rstrip()) for each in job.events),
@@ -47,7 +50,8 @@ def job_details(job: Job) -> str:
 
 def bundle_line(job: Job, path: Path) -> str:
     size = format_bytes(job.artifact.size if job.artifact else 0)
-    return f"wrote {path} ({job.target}, {job.precision}, {size}{', from the cache' if job.cached else ''})"
+    facts = [job.target, job.precision, size, job.device and f"on {job.device}", job.cached and "from the cache"]
+    return f"wrote {path} ({', '.join(str(fact) for fact in facts if fact)})"
 
 
 def show_notices(job: Job, bundle: Path | None) -> None:
@@ -74,8 +78,13 @@ def _state(job: Job) -> str:
 
 
 def _input(spec: InputRange) -> str:
-    sizes = (str(dim.min) if dim.min == dim.max else f"{dim.min}..{dim.opt}..{dim.max}" for dim in spec.dims)
-    return f"{spec.name} {spec.dtype} [{', '.join(sizes)}]"
+    return f"{spec.name} {spec.dtype} [{', '.join(map(_axis, spec.dims))}]"
+
+
+def _axis(dim: Dim) -> str:
+    """A symbol is shown so that an axis which follows it can be read."""
+    sizes = str(dim.min) if dim.min == dim.max else f"{dim.min}..{dim.opt}..{dim.max}"
+    return sizes + (f"@{dim.follows or dim.symbol}" if dim.symbol else "") + (f" ({dim.step})" if dim.step else "")
 
 
 def _moment(when: datetime) -> str:

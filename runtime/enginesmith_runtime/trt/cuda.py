@@ -5,10 +5,13 @@ The driver API needs no CUDA toolkit, and lets a call borrow a GPU without chang
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from enginesmith_shared.errors import ExecutionError
 from enginesmith_shared.system.extras import require
+from enginesmith_shared.targets import nominal_gigabytes
 
 _NAME_BYTES = 256
 _HINTS = {
@@ -59,17 +62,47 @@ class Driver:
         return int(self.call("cuDeviceGetCount"))
 
     def device_name(self, index: int) -> str:
-        name: bytes = self.call("cuDeviceGetName", _NAME_BYTES, self.call("cuDeviceGet", index))
-        return name.partition(b"\0")[0].decode(errors="replace")
+        """The GPU's model. CUDA calls every Jetson of a family by one name, so theirs also has their size."""
+        padded: bytes = self.call("cuDeviceGetName", _NAME_BYTES, self.call("cuDeviceGet", index))
+        name = padded.partition(b"\0")[0].decode(errors="replace")
+        if not self._attribute(index, "INTEGRATED"):
+            return name
+        size = nominal_gigabytes(self.total_memory(index))
+        return f"{name} ({self._attribute(index, 'MULTIPROCESSOR_COUNT')} SMs, {size} GB)"
 
     def compute_capability(self, index: int) -> int:
-        device, attributes = self.call("cuDeviceGet", index), self.api.CUdevice_attribute
-        major = self.call("cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
-        minor = self.call("cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
-        return int(major * 10 + minor)
+        return 10 * self._attribute(index, "COMPUTE_CAPABILITY_MAJOR") + self._attribute(
+            index, "COMPUTE_CAPABILITY_MINOR"
+        )
 
     def total_memory(self, index: int) -> int:
         return int(self.call("cuDeviceTotalMem", self.call("cuDeviceGet", index)))
+
+    def _attribute(self, index: int, name: str) -> int:
+        attribute = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(self.call("cuDeviceGetAttribute", attribute, self.call("cuDeviceGet", index)))
+
+
+class Context:
+    """A hold on a GPU's primary context: the one that TensorRT, PyTorch and CuPy use, so they share memory with us."""
+
+    def __init__(self, driver: Driver, gpu: int) -> None:
+        self.driver = driver
+        self.gpu = gpu
+        self._device = driver.call("cuDeviceGet", gpu)
+        self._handle = driver.call("cuDevicePrimaryCtxRetain", self._device)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Make this GPU the calling thread's for the block, and then give the caller's own back."""
+        self.driver.call("cuCtxPushCurrent", self._handle)
+        try:
+            yield
+        finally:
+            self.driver.call("cuCtxPopCurrent")
+
+    def release(self) -> None:
+        self.driver.call("cuDevicePrimaryCtxRelease", self._device)
 
 
 def _check(function: str, status: Any) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from enginesmith_runtime.runner import DeviceArray, Feeds
+from enginesmith_runtime.trt.arrays import GpuArray
 from enginesmith_runtime.trt.callbacks import output_allocator
 from enginesmith_runtime.trt.graph import Replay
 from enginesmith_runtime.trt.plan import Plan
@@ -16,11 +17,14 @@ from enginesmith_shared.formats.npz import Array, Arrays
 # The ONNX parser puts this before the name of an input that is also an output.
 _RENAMED = "__"
 
+Place = Callable[[Tensor], GpuArray | None]
+"""Gives an output whose shape is known its place in GPU memory, or None to bring it to the host."""
+
 
 class Execution:
     """One execution context with its bound tensors.
 
-    The stream must be idle at `bind`, and is idle again after `results`.
+    The stream must be idle at `bind`.
     """
 
     def __init__(
@@ -34,28 +38,43 @@ class Execution:
         self._outputs = [tensor for tensor in tensors if not tensor.is_input]
         self._replay = Replay(stream, enabled=cuda_graphs and not plan.is_rtx)  # RTX records its own
         self._bound: object = None
+        self._addresses: dict[str, int] = {}
         self._sized_by_data: list[Tensor] = []
         self._allocation_failures: list[ExecutionError] = []
 
-    def bind(self, feeds: Feeds, profile: int) -> None:
+    def run(self, feeds: Feeds, profile: int, place: Place) -> dict[str, GpuArray]:
+        """Queue a run and its outputs' copies. Returns the outputs that stay on the GPU; `downloaded` has the rest."""
+        placed = self.bind(feeds, profile, place)
+        self.launch()
+        for tensor in self._outputs:
+            destination = place(tensor) if tensor in self._sized_by_data else placed.get(tensor.name)
+            if destination is None:
+                tensor.fetch()
+            else:
+                tensor.deliver(destination)
+                placed[tensor.name] = destination
+        return placed
+
+    def downloaded(self, placed: Collection[str]) -> Arrays:
+        """Copies of the last run's other outputs, once the stream is idle."""
+        return {tensor.name: tensor.read() for tensor in self._outputs if tensor.name not in placed}
+
+    def bind(self, feeds: Feeds, profile: int, place: Place = lambda tensor: None) -> dict[str, GpuArray]:
+        """Returns the destinations of the outputs whose shapes are known by now."""
         for tensor in self._inputs:
             tensor.write(_feed(feeds, tensor.name))
         binding = (profile, [tensor.binding() for tensor in self._inputs])
         if binding != self._bound:
             self._bound = None  # a failure from here on leaves the context half set
             self._replay.forget()
+            self._addresses.clear()
             self._bind_inputs(profile)
-            self._bind_outputs()
+            self._size_outputs()
             self._bound = binding
+        return self._bind_outputs(place)
 
     def launch(self) -> None:
         self._replay.launch(self._enqueue)
-
-    def results(self) -> Arrays:
-        for tensor in self._outputs:
-            tensor.fetch()
-        self._stream.synchronize()
-        return {tensor.name: tensor.read() for tensor in self._outputs}
 
     def close(self) -> None:
         try:
@@ -73,7 +92,7 @@ class Execution:
                 require(action, context.set_input_shape, tensor.name, tensor.shape)
             self._set_address(tensor, tensor.address)
 
-    def _bind_outputs(self) -> None:
+    def _size_outputs(self) -> None:
         for tensor in self._outputs:
             if tensor.is_shape_tensor and not tensor.is_dynamic:  # infer_shapes writes these
                 self._set_address(tensor, tensor.reserve(tensor.nbytes))
@@ -85,8 +104,16 @@ class Execution:
             tensor.shape = tuple(self.context.get_tensor_shape(tensor.name))
             if -1 in tensor.shape:
                 self._allocate_during_runs(tensor)
-            else:
-                self._set_address(tensor, tensor.reserve(tensor.nbytes))
+
+    def _bind_outputs(self, place: Place) -> dict[str, GpuArray]:
+        placed = {}
+        for tensor in self._outputs:
+            if tensor not in self._sized_by_data:
+                destination = place(tensor)
+                self._set_address(tensor, tensor.aim_at(destination))
+                if destination is not None:
+                    placed[tensor.name] = destination
+        return placed
 
     def _allocate_during_runs(self, tensor: Tensor) -> None:
         allocator = output_allocator(self._plan.trt, tensor, self._allocation_failures)
@@ -98,7 +125,12 @@ class Execution:
         self._replay.enabled = False
 
     def _set_address(self, tensor: Tensor, address: int) -> None:
-        self._plan.require(f"take the address of {tensor.name}", self.context.set_tensor_address, tensor.name, address)
+        if self._addresses.get(tensor.name) != address:
+            self._replay.forget()
+            self._plan.require(
+                f"take the address of {tensor.name}", self.context.set_tensor_address, tensor.name, address
+            )
+            self._addresses[tensor.name] = address
 
     def _enqueue(self) -> None:
         self._allocation_failures.clear()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from enginesmith_runtime.trt.library import TensorRTLogger, load_tensorrt, register_bundled_plugins
+from enginesmith_runtime.trt.library import load_tensorrt, logger_of, register_bundled_plugins, start
 from enginesmith_shared.backends import BACKENDS, Backend
 from enginesmith_shared.errors import ExecutionError
 
@@ -17,8 +17,8 @@ class Plan:
         self.trt = load_tensorrt(backend)
         self.product = f"{BACKENDS[backend].product} {self.trt.__version__}"
         self.is_rtx = backend == "rtx"
-        self.logger = TensorRTLogger(self.trt)
-        self._runtime = self.trt.Runtime(self.logger.native)
+        self.logger = logger_of(self.trt)
+        self._runtime = start(backend, "Runtime")
         if not self.is_rtx:
             register_bundled_plugins(self.trt)
         self.engine = self.require("load the engine", self._runtime.deserialize_cuda_engine, path.read_bytes())

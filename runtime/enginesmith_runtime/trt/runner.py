@@ -9,10 +9,12 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from enginesmith_runtime.runner import DeviceArray, Feeds, Layer, RunnerSettings, TimingBudget, closed_error
+from enginesmith_runtime.runner import DeviceArray, Feeds, Layer, Placement, RunnerSettings, TimingBudget, closed_error
+from enginesmith_runtime.trt.arrays import GpuArray, Pool
 from enginesmith_runtime.trt.callbacks import layer_profiler
 from enginesmith_runtime.trt.cuda import Driver
 from enginesmith_runtime.trt.execution import Execution
@@ -20,9 +22,10 @@ from enginesmith_runtime.trt.graph import PLAIN_RUNS
 from enginesmith_runtime.trt.library import log
 from enginesmith_runtime.trt.plan import Plan
 from enginesmith_runtime.trt.stream import Stream
-from enginesmith_runtime.trt.tensors import list_tensors
-from enginesmith_shared.errors import ExecutionError
+from enginesmith_runtime.trt.tensors import Tensor, list_tensors
+from enginesmith_shared.errors import ExecutionError, InvalidShapeError
 from enginesmith_shared.formats.npz import Array, Arrays
+from enginesmith_shared.formats.signature import describe_shape
 from enginesmith_shared.system.timing import Latency
 
 # With a second run always queued, the GPU never waits for the host between two events.
@@ -44,6 +47,7 @@ class TensorRTRunner:
         self._open = False
         self._cuda_graphs = cuda_graphs
         self._execution: Execution | None = None
+        self._in_flight: _Queued | None = None
         driver = Driver(backend)
         self.device = driver.device_name(gpu)
         with ExitStack() as on_failure:
@@ -52,7 +56,8 @@ class TensorRTRunner:
             with self._stream.current(), ExitStack() as unload:
                 self._plan = Plan(backend, path)
                 unload.callback(self._plan.close)
-                self._tensors = list_tensors(self._plan, self._stream)
+                self._tensors = list_tensors(self._plan, self._stream, settings.unread)
+                self._pools = {each.name: Pool(driver, gpu) for each in self._tensors if not each.is_input}
                 self._events = [(self._stream.event(), self._stream.event()) for _ in range(_RUNS_IN_FLIGHT)]
                 self._replace_execution(cuda_graphs=cuda_graphs)
                 unload.pop_all()
@@ -67,10 +72,25 @@ class TensorRTRunner:
 
     def run(self, feeds: Feeds, profile: int) -> Arrays:
         with self._exclusive():
-            execution = self._execution or self._replace_execution(cuda_graphs=self._cuda_graphs)
-            execution.bind(feeds, profile)
-            execution.launch()
-            return execution.results()
+            execution = self._current_execution()
+            execution.run(feeds, profile, lambda tensor: None)
+            self._stream.synchronize()
+            return execution.downloaded(())
+
+    def enqueue(self, feeds: Feeds, profile: int, placement: Placement) -> _Queued:
+        with self._exclusive():
+            if placement.stream:
+                self._stream.follow(placement.stream)
+            on_device = self._current_execution().run(feeds, profile, partial(self._place, placement))
+            if placement.stream:
+                self._stream.precede(placement.stream)
+            self._in_flight = _Queued(self, on_device, (feeds, placement))
+            return self._in_flight
+
+    def finish(self) -> None:
+        """Wait for the run in flight, if there is one."""
+        with self._lock:
+            self._collect()
 
     def download(self, array: DeviceArray) -> Array:
         with self._exclusive():
@@ -111,6 +131,9 @@ class TensorRTRunner:
             if not self._open:
                 return
             self._open = False
+            self._collect()
+            for pool in self._pools.values():
+                pool.close()
             try:
                 with ExitStack() as in_reverse:
                     in_reverse.callback(self._stream.close)
@@ -126,16 +149,51 @@ class TensorRTRunner:
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
-        """Sole use of the GPU objects. The stream is left idle whatever happens, so buffers can be reused."""
+        """Sole use of the GPU objects, with the stream idle so that buffers can be reused."""
         with self._lock:
             if not self._open:
                 raise closed_error()
+            self._collect()
             self._plan.logger.take_errors()  # stale ones would be blamed for the next failure
             with self._stream.current():
                 try:
                     yield
                 finally:
-                    self._stream.synchronize()
+                    if self._in_flight is None:
+                        self._stream.synchronize()
+
+    def _collect(self) -> None:
+        """Give the run in flight its outputs or its failure, before the next run overwrites them."""
+        queued = self._in_flight
+        if queued is None or self._execution is None:
+            return
+        try:
+            with self._stream.current():
+                self._stream.synchronize()
+            queued.end(self._execution.downloaded(queued.on_device))
+        except ExecutionError as error:
+            queued.end(error)
+        self._in_flight = None
+
+    def _place(self, placement: Placement, tensor: Tensor) -> GpuArray | None:
+        if tensor.name in placement.kept:
+            return self._pools[tensor.name].take(tensor.shape, tensor.dtype, self._stream.handle)
+        if tensor.name not in placement.given:
+            return None
+        if (buffer := placement.given[tensor.name]) is None:
+            return self._pools[tensor.name].take(tensor.shape, tensor.dtype, placement.stream)
+        if buffer.dtype != tensor.dtype or buffer.nbytes < tensor.nbytes:
+            raise InvalidShapeError(
+                f"output {tensor.name} is {describe_shape(tensor.shape)} of {tensor.dtype}, "
+                f"and its buffer is {describe_shape(buffer.shape)} of {buffer.dtype}",
+                "pass a buffer of that type with at least as many elements, or leave this output out of `out`",
+            )
+        if tensor.nbytes:
+            self._stream.wait_for(buffer)
+        return GpuArray(buffer.address, tensor.shape, tensor.dtype, None, placement.stream, buffer, self._stream.gpu)
+
+    def _current_execution(self) -> Execution:
+        return self._execution or self._replace_execution(cuda_graphs=self._cuda_graphs)
 
     def _replace_execution(self, *, cuda_graphs: bool, specialise_now: bool = False) -> Execution:
         self._drop_execution()
@@ -165,6 +223,25 @@ class TensorRTRunner:
                 oldest = queued.popleft()
                 call("cuEventSynchronize", oldest[1])
                 yield call("cuEventElapsedTime", *oldest)
+
+
+class _Queued:
+    """`in_use` holds the memory that the GPU reads and writes until the run has ended."""
+
+    def __init__(self, runner: TensorRTRunner, on_device: dict[str, GpuArray], in_use: object) -> None:
+        self.on_device: dict[str, Any] = on_device
+        self._running: tuple[TensorRTRunner, object] | None = (runner, in_use)
+        self._outcome: Arrays | ExecutionError = {}
+
+    def end(self, outcome: Arrays | ExecutionError) -> None:
+        self._outcome, self._running = outcome, None
+
+    def wait(self) -> dict[str, Any]:
+        if running := self._running:
+            running[0].finish()
+        if isinstance(self._outcome, ExecutionError):
+            raise self._outcome
+        return {**self._outcome, **self.on_device}
 
 
 def _take(runs: Iterator[float], seconds: float, min_runs: int, max_runs: int) -> list[float]:

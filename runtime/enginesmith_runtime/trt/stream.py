@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
-from enginesmith_runtime.runner import DeviceArray
-from enginesmith_runtime.trt.cuda import Driver
+from enginesmith_runtime.runner import LEGACY_DEFAULT_STREAM, DeviceArray
+from enginesmith_runtime.trt.cuda import Context, Driver
 from enginesmith_shared.errors import InputError
 from enginesmith_shared.formats.npz import Array
 
-_LEGACY_DEFAULT_STREAM = 1
 _GROWTH = 1.5
 
 
@@ -55,10 +53,9 @@ class Stream:
 
     def __init__(self, driver: Driver, gpu: int) -> None:
         self.driver = driver
-        self._gpu = gpu
-        self._device = driver.call("cuDeviceGet", gpu)
-        # The primary context is the one that TensorRT, PyTorch and CuPy use, so they can share memory with us.
-        self._context = driver.call("cuDevicePrimaryCtxRetain", self._device)
+        self.gpu = gpu
+        self._context = Context(driver, gpu)
+        self.current = self._context.current
         self._owned = ExitStack()
         try:
             with self.current():
@@ -68,15 +65,6 @@ class Stream:
         except BaseException:
             self.close()
             raise
-
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        """Make this GPU the calling thread's for the block, and then give the caller's own back."""
-        self.driver.call("cuCtxPushCurrent", self._context)
-        try:
-            yield
-        finally:
-            self.driver.call("cuCtxPopCurrent")
 
     def buffer(self, *, pinned: bool) -> Buffer:
         buffer = Buffer(self.driver, pinned=pinned)
@@ -96,17 +84,26 @@ class Stream:
     def synchronize(self) -> None:
         self.driver.call("cuStreamSynchronize", self.handle)
 
+    def follow(self, other: int | None) -> None:
+        """Hold this stream's later work back until what is queued on another has finished."""
+        order_streams(self.driver, self._produced, other, self.handle)
+
+    def precede(self, other: int | None) -> None:
+        """Hold another stream's later work back until what is queued on this one has finished."""
+        order_streams(self.driver, self._produced, self.handle, other)
+
     def wait_for(self, array: DeviceArray) -> None:
-        """Hold later work back until whatever writes a caller's array has finished."""
+        """Hold later work back until whatever uses a caller's array has finished."""
+        if array.stream == self.handle:
+            return
         attribute = self.driver.api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
         home = self.driver.call("cuPointerGetAttribute", attribute, array.address)
-        if home != self._gpu:
+        if home != self.gpu:
             raise InputError(
-                f"an input is on GPU {home}, and the engine is on GPU {self._gpu}",
+                f"an array is on GPU {home}, and the engine is on GPU {self.gpu}",
                 f"move the array, or open the engine with gpu={home}",
             )
-        self.driver.call("cuEventRecord", self._produced, array.stream or _LEGACY_DEFAULT_STREAM)
-        self.driver.call("cuStreamWaitEvent", self.handle, self._produced, 0)
+        self.follow(array.stream)
 
     def download(self, array: DeviceArray) -> Array:
         """A host copy of a caller's array, whatever its strides."""
@@ -126,4 +123,10 @@ class Stream:
             with self.current():
                 self._owned.close()
         finally:
-            self.driver.call("cuDevicePrimaryCtxRelease", self._device)
+            self._context.release()
+
+
+def order_streams(driver: Driver, event: Any, first: int | None, then: int | None) -> None:
+    """Make `then` wait for what is queued on `first`, with no wait on the host. None and 0 are the default stream."""
+    driver.call("cuEventRecord", event, first or LEGACY_DEFAULT_STREAM)
+    driver.call("cuStreamWaitEvent", then or LEGACY_DEFAULT_STREAM, event, 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ class Tensor:
     `shape` and `address` are those of the latest run. A -1 in `shape` is a size that is not known yet.
     """
 
-    def __init__(self, plan: Plan, stream: Stream, name: str) -> None:
+    def __init__(self, plan: Plan, stream: Stream, name: str, *, is_read: bool) -> None:
         engine, trt = plan.engine, plan.trt
         kind = engine.get_tensor_dtype(name).name
         if kind not in _DTYPES:
@@ -44,6 +45,7 @@ class Tensor:
         """For an output, the input whose memory it shares."""
         self.is_updated = False
         """For an input, whether an output shares its memory."""
+        self._is_read = is_read or self.on_host
         self._stream = stream
         self._pinned = stream.buffer(pinned=True)
         self._memory = self._pinned if self.on_host else stream.buffer(pinned=False)
@@ -59,6 +61,9 @@ class Tensor:
     def write(self, array: Array | DeviceArray) -> None:
         """Queue an input's upload, or take a caller's device memory as it is."""
         self.shape = array.shape
+        if not self._is_read:
+            self.reserve(self.nbytes)
+            return
         if isinstance(array, DeviceArray):
             if array.nbytes and not array.strides and array.dtype == self.dtype and not self.on_host:
                 self._borrow(array)
@@ -74,6 +79,19 @@ class Tensor:
     def binding(self) -> tuple[Any, ...]:
         """All that an execution context has taken in about this input."""
         return self.shape, self.address, self.read().tobytes() if self.on_host else None
+
+    def aim_at(self, destination: DeviceArray | None) -> int:
+        """The address for an output of known shape: the destination's, where TensorRT can write there itself."""
+        if destination is None or destination.address % _ALIGNMENT or not self.nbytes or self.on_host or self.updates:
+            return self.reserve(self.nbytes)
+        self.address = destination.address
+        return self.address
+
+    def deliver(self, destination: DeviceArray) -> None:
+        """Queue an output's copy to its destination, unless it was written there."""
+        if destination.address != self.address:
+            function = "cuMemcpyHtoDAsync" if self.on_host else "cuMemcpyDtoDAsync"
+            self._stream.copy(function, destination.address, self.address, self.nbytes)
 
     def fetch(self) -> None:
         """Queue an output's download."""
@@ -92,9 +110,9 @@ class Tensor:
             self.address = array.address
 
 
-def list_tensors(plan: Plan, stream: Stream) -> list[Tensor]:
+def list_tensors(plan: Plan, stream: Stream, unread: Collection[str]) -> list[Tensor]:
     names = [plan.engine.get_tensor_name(index) for index in range(plan.engine.num_io_tensors)]
-    tensors = {name: Tensor(plan, stream, name) for name in names}
+    tensors = {name: Tensor(plan, stream, name, is_read=name not in unread) for name in names}
     for tensor in tensors.values():
         if not tensor.is_input and (aliased := plan.aliased_input(tensor.name)):
             tensor.updates = tensors[aliased]

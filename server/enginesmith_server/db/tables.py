@@ -71,6 +71,10 @@ builds = Table(
     Column("spec", Text, nullable=False),
     Column("report", Text),
     Column("needs", Text, nullable=False, server_default=""),  # a worker's features, separated by spaces
+    Column("pinned_device", Text),  # words of the GPU model that alone may take it
+    Column("preferred_device", Text),
+    Column("device", Text),  # the GPU of the worker that took it last
+    Column("failed_on", Text, nullable=False, server_default=""),  # workers' names, one a line, the latest last
     Index("builds_by_spec", "spec_key"),
     Index("builds_by_state", "state", "target"),
 )
@@ -115,7 +119,7 @@ timing_caches = Table(
     "timing_caches",
     metadata,
     Column("target", Text, primary_key=True),
-    Column("builder", Text, primary_key=True),
+    Column("builder", Text, primary_key=True),  # with the GPU model, whose timings they are
     Column("sha256", Text, nullable=False),
 )
 

@@ -15,7 +15,7 @@ from enginesmith_server.db.tables import builds, timing_caches, workers
 from enginesmith_server.errors import ApiError, blobs_missing
 from enginesmith_server.fleet.notifier import WorkerNotifier
 from enginesmith_server.fleet.registry import Requirements, WorkerCapability, WorkerRegistry
-from enginesmith_server.fleet.scope import Scope
+from enginesmith_server.fleet.scope import FLEET, Scope
 from enginesmith_server.jobs import transitions
 from enginesmith_server.jobs.build_logs import append_log
 from enginesmith_server.jobs.records import change_job, waiting_jobs
@@ -23,6 +23,9 @@ from enginesmith_server.jobs.transitions import running_builds, update_build
 from enginesmith_server.settings import Settings
 from enginesmith_shared.protocol.rest import JobState
 from enginesmith_shared.protocol.workers import Announcement, Claim, Finish, Heartbeat, Lease, Terms
+
+_HAND_BACKS = 3
+"""Times the limit on attempts. Past it, the build itself may be what makes GPUs fail."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class Dispatch:
                     return None
                 self._start(transaction, *found, claim.token)
             build = running_builds(transaction, *this_lease)[0]
-            same_builder = (timing_caches.c.target == build.target, timing_caches.c.builder == build.builder)
+            same_builder = (timing_caches.c.target == build.target, timing_caches.c.builder == _timed_by(build))
             timing_cache = transaction.sql.scalar(select(timing_caches.c.sha256).where(*same_builder))
         return Lease(
             build_id=build.id,
@@ -129,6 +132,9 @@ class Dispatch:
             column.memory_floor,
             column.needs,
             column.attempts,
+            column.pinned_device,
+            column.preferred_device,
+            column.failed_on,
         )
         queued = (column.state == JobState.QUEUED.value, column.target.in_(targets), self.scope.wanted_builds())
         return list(sql.execute(query.where(*queued).order_by(column.priority.desc(), column.created_at)))
@@ -155,6 +161,7 @@ class Dispatch:
             circle=self.scope.id,
             builder=capability.terms.builder,
             toolchain=capability.toolchain,
+            device=capability.gpu and storable(capability.gpu),
             lease_key=key_of(token),
             lease_ends_at=transaction.now + self.settings.lease_seconds,
             started_at=transaction.now,
@@ -192,8 +199,12 @@ class Dispatch:
 
     def _conclude(self, transaction: Transaction, build: Row[Any], finish: Finish) -> None:
         if finish.timing_cache:
-            transaction.put(timing_caches, target=build.target, builder=build.builder, sha256=finish.timing_cache)
-        if finish.error and finish.retry:
+            transaction.put(timing_caches, target=build.target, builder=_timed_by(build), sha256=finish.timing_cache)
+        if finish.error and finish.handed_back and self.scope.id != FLEET:  # no other worker will ever come
+            transitions.fail(transaction, build, finish.error)
+        elif finish.error and finish.handed_back and build.attempts < _HAND_BACKS * self.settings.max_attempts:
+            transitions.requeue(transaction, build, finish.error.message)
+        elif finish.error and finish.retry:
             transitions.retry_or_fail(transaction, build, finish.error, self.settings.max_attempts)
         elif finish.error:
             transitions.fail(transaction, build, finish.error)
@@ -202,6 +213,11 @@ class Dispatch:
 
     def _liveness(self, transaction: Transaction) -> dict[str, float]:
         return {"seen_at": transaction.now, "live_until": transaction.now + self.settings.lease_seconds}
+
+
+def _timed_by(build: Row[Any]) -> str:
+    """Whose timing cache a build uses: that of its builder on its GPU model."""
+    return " ".join([build.builder, *map(str, json.loads(build.toolchain)[3:])])
 
 
 def _leased_build(sql: Connection, build_id: str, token: str) -> Row[Any]:

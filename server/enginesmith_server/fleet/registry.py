@@ -13,6 +13,7 @@ from enginesmith_server.db.tables import service, workers
 from enginesmith_shared.protocol.features import FIRST_RELEASE
 from enginesmith_shared.protocol.rest import WorkerTarget
 from enginesmith_shared.protocol.workers import Announcement
+from enginesmith_shared.targets import devices_named, nominal_gigabytes, parse_target
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,18 @@ class WorkerCapability:
         return self.terms.memory_bytes is not None
 
     @property
+    def gpu(self) -> str | None:
+        """The model of the GPU that builds or measures for this target, if one does."""
+        return self.terms.device if self.has_device and parse_target(self.terms.target).info.on_gpu else None
+
+    @property
     def toolchain(self) -> str:
-        """The worker's half of the cache key. Without the device, a bundle has no measurements."""
-        return json.dumps([self.version, self.terms.builder, self.has_device])
+        """The worker's half of the cache key. Without the device, a bundle has no measurements.
+
+        A worker of release 0.1 calls every Jetson of a family by one name, and only their memory tells them apart.
+        """
+        model = [self.gpu, nominal_gigabytes(self.terms.memory_bytes or 0)] if self.gpu else []
+        return json.dumps([self.version, self.terms.builder, self.has_device, *model])
 
     def holds(self, memory_bytes: int) -> bool:
         return self.terms.memory_bytes is None or self.terms.memory_bytes >= memory_bytes
@@ -55,10 +65,21 @@ class Requirements:
     needs: frozenset[str]
     has_samples: bool
     memory_floor: int
+    pinned_device: str | None = None
+    preferred_device: str | None = None
+    failed_on: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, build: Row[Any]) -> Requirements:
-        return cls(build.target, frozenset(build.needs.split()), build.has_samples, build.memory_floor)
+        return cls(
+            build.target,
+            frozenset(build.needs.split()),
+            build.has_samples,
+            build.memory_floor,
+            build.pinned_device,
+            build.preferred_device,
+            tuple(filter(None, build.failed_on.split("\n"))),
+        )
 
 
 class WorkerRegistry:
@@ -80,19 +101,41 @@ class WorkerRegistry:
         return self._capabilities[target]
 
     def eligible_workers(self, wanted: Requirements) -> list[WorkerCapability]:
-        """Those that may be given a build. One with samples goes to a worker that can run them, if there is one."""
-        fitting = [each for each in self.knowing(wanted.target, wanted.needs) if each.holds(wanted.memory_floor)]
-        measuring = [each for each in fitting if each.has_device]
-        return measuring if wanted.has_samples and measuring else fitting
+        """Those that may be given a build. Each preference, in this order, holds as far as some worker meets it.
 
-    def knowing(self, target: str, needs: frozenset[str]) -> list[WorkerCapability]:
-        return [each for each in self.capabilities(target) if needs <= each.features]
+        They are the GPU model, a device to run the samples on, and not having failed at this build.
+        """
+        able = self.knowing(wanted.target, wanted.needs, wanted.pinned_device)
+        chosen = [each for each in able if each.holds(wanted.memory_floor)]
+        chosen = self._on_device(chosen, wanted.preferred_device) or chosen
+        if wanted.has_samples:
+            chosen = [each for each in chosen if each.has_device] or chosen
+        for worker in reversed(wanted.failed_on):
+            chosen = [each for each in chosen if each.worker != worker] or chosen
+        return chosen
+
+    def knowing(self, target: str, needs: frozenset[str], device: str | None = None) -> list[WorkerCapability]:
+        return self._on_device([each for each in self.capabilities(target) if needs <= each.features], device)
 
     def toolchains(self, wanted: Requirements) -> set[str]:
         """Whose result may stand in for a new build: those who would get it, else whoever could have last."""
-        live = self.eligible_workers(wanted) or self.knowing(wanted.target, wanted.needs)
+        if live := self.eligible_workers(wanted) or self.knowing(wanted.target, wanted.needs, wanted.pinned_device):
+            return {each.toolchain for each in live}
         seen = [each for each in _capabilities(self.workers, wanted.target) if wanted.needs <= each.features]
-        return {each.toolchain for each in live or seen[:1]}
+        seen = self._on_device(seen, wanted.pinned_device)
+        return {each.toolchain for each in (self._on_device(seen, wanted.preferred_device) or seen)[:1]}
+
+    def _on_device(self, among: list[WorkerCapability], name: str | None) -> list[WorkerCapability]:
+        if name is None:
+            return among
+        # Workers that are gone count too, so that a model's exact name never comes to mean a longer one.
+        devices = devices_named(name, {each.terms.device for each in _capabilities(self.workers, None)})
+        return [each for each in among if each.has_device and each.terms.device in devices]
+
+
+def without_measurements(toolchain: str) -> str:
+    """For a bundle that a worker with a device could not measure: the toolchain of a worker that has none."""
+    return json.dumps([*json.loads(toolchain)[:2], False])
 
 
 def _capabilities(among: list[Worker], target: str | None) -> list[WorkerCapability]:

@@ -12,27 +12,43 @@ from enginesmith_shared.protocol.features import ANY_OPERATOR, describe_features
 from enginesmith_shared.protocol.rest import AnyJobRequest
 from enginesmith_shared.rewrites.order import REWRITES
 from enginesmith_shared.system.sizes import format_bytes
-from enginesmith_shared.targets import parse_target
+from enginesmith_shared.targets import model_named_by, parse_target
 
 
 def canonical(request: AnyJobRequest) -> AnyJobRequest:
     """The request with its target spelled as workers announce it. Raises for one that no worker could run."""
-    request = request.model_copy(update={"target": str(parse_target(request.target))})
+    preferred = None if request.pinned_device else request.prefer_device or model_named_by(request.target)
+    request = request.model_copy(update={"target": str(parse_target(request.target)), "prefer_device": preferred})
     request.check()
     return request
 
 
 def require_worker(registry: WorkerRegistry, request: AnyJobRequest, needs: frozenset[str]) -> None:
-    if request.wait_for_worker or registry.knowing(request.target, needs):
+    if request.wait_for_worker or registry.knowing(request.target, needs, request.pinned_device):
         return
     wait = "or pass --wait-for-worker (wait_for_worker) to queue the job until one comes"
-    if live := registry.capabilities(request.target):
+    live = registry.knowing(request.target, frozenset(), request.pinned_device)
+    if not live and (devices := {each.terms.device for each in registry.capabilities(request.target)}):
+        raise ApiError(
+            "no_worker",
+            f"no live worker for {request.target} has the device {request.pinned_device!r}; "
+            f"they have {', '.join(sorted(devices))}",
+            f"give --device one of those, start a worker on that model, {wait}",
+        )
+    if live:
         lacking = min((needs - each.features for each in live), key=len)
         raise ApiError(
             "no_worker",
             f"no live worker for {request.target} knows {describe_features(lacking)}",
             f"upgrade a worker to enginesmith {__version__}, {wait}",
         )
+    for worker in registry.workers:
+        for each in worker.announcement.withdrawn if worker.live else ():
+            if each.target in (request.target.partition("-trt")[0], parse_target(request.target).info.product):
+                message = f"worker {worker.announcement.name} has withdrawn {each.target}: {each.reason}"
+                raise ApiError(
+                    "no_worker", f"no live worker builds for {request.target}; {message}", f"mend that, {wait}"
+                )
     served = sorted({each.terms.target for each in registry.capabilities()})
     others = f"live workers build for {', '.join(served)}" if served else "there is no live worker at all"
     raise ApiError(
@@ -63,7 +79,7 @@ def memory_floor(
     """How much memory a worker needs to be given this build. Refuses one that no live worker has the memory for."""
     figures = estimate.model_dump(exclude_none=True) if estimate else {}
     needed: int = sum(figures.values())
-    capabilities = registry.knowing(request.target, needs)
+    capabilities = registry.knowing(request.target, needs, request.pinned_device)
     if not capabilities:
         return 0  # whichever worker comes must not be turned away for good
     if any(capability.holds(needed) for capability in capabilities):

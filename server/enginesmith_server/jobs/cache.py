@@ -1,13 +1,14 @@
 """The build cache.
 
 Its key has two halves. The request's half, `JobSpec.cache_key`, is known at submission. The worker's half, its
-toolchain, is known only once a worker takes the build, so a result is reused when a worker that would get the request
-today has the toolchain that made it.
+toolchain with its GPU model, is known only once a worker takes the build, so a result is reused when a worker that
+would get the request today has the toolchain that made it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from sqlalchemy import Connection, Row, select
@@ -17,14 +18,23 @@ from enginesmith_server.fleet.registry import Requirements, WorkerRegistry
 from enginesmith_shared.protocol.rest import JobState
 
 
-def reusable_build(sql: Connection, registry: WorkerRegistry, key: str, gone: Collection[str]) -> Row[Any] | None:
+def reusable_build(
+    sql: Connection, registry: WorkerRegistry, key: str, preferred_device: str | None, gone: Collection[str]
+) -> Row[Any] | None:
     """A finished build, else one in flight, whose result is what a new one would give. `gone` lists lost bundles."""
     usable = builds.c.state.not_in([JobState.FAILED.value, JobState.CANCELLED.value])
     columns = [column for column in builds.c if column is not builds.c.report]
     query = select(*columns).where(builds.c.spec_key == key, usable).order_by(builds.c.created_at.desc())
-    candidates = [build for build in sql.execute(query) if build.artifact not in gone and _is_current(build, registry)]
+    candidates = [
+        build
+        for build in sql.execute(query)
+        if build.artifact not in gone and _serves(build, registry, preferred_device)
+    ]
     return min(candidates, key=lambda build: build.state != JobState.SUCCEEDED, default=None)
 
 
-def _is_current(build: Row[Any], registry: WorkerRegistry) -> bool:
-    return bool(build.state == JobState.QUEUED or build.toolchain in registry.toolchains(Requirements.of(build)))
+def _serves(build: Row[Any], registry: WorkerRegistry, preferred_device: str | None) -> bool:
+    if build.state == JobState.QUEUED:  # one that prefers no model takes on this request's
+        return preferred_device is None or build.preferred_device in (None, preferred_device)
+    wanted = replace(Requirements.of(build), preferred_device=preferred_device, failed_on=())
+    return build.toolchain in registry.toolchains(wanted)

@@ -25,7 +25,6 @@ from enginesmith_server.preflight.check import preflight, preflight_outline
 from enginesmith_server.preflight.facts import ModelFacts
 from enginesmith_server.preflight.reader_process import reader_process
 from enginesmith_server.settings import Settings
-from enginesmith_shared.formats.signature import InputRange
 from enginesmith_shared.options import BuildOptions
 from enginesmith_shared.precisions import Precision
 from enginesmith_shared.protocol.rest import (
@@ -172,14 +171,17 @@ def _earlier_job(sql: Connection, submission: _Submission) -> Job | None:
 
 
 def _shared_build(sql: Connection, registry: WorkerRegistry, submission: _Submission) -> Row[Any] | None:
-    return reusable_build(sql, registry, submission.spec_key, submission.gone) if submission.request.cache else None
+    request = submission.request
+    if not request.cache:
+        return None
+    return reusable_build(sql, registry, submission.spec_key, request.prefer_device, submission.gone)
 
 
 def _add_job(
     transaction: Transaction,
     submission: _Submission,
     build_id: str,
-    inputs: tuple[InputRange, ...] = (),
+    model: ModelFacts | Job | None = None,
     detail: str | None = None,
 ) -> Job:
     request, moment = submission.request, as_datetime(transaction.now)
@@ -194,7 +196,9 @@ def _add_job(
         target=request.target,
         precision=request.precision,
         priority=request.priority,
-        inputs=inputs,
+        prefer_device=request.prefer_device,
+        inputs=model.inputs if model else (),
+        unchecked=bool(model and model.unchecked),
         created_at=moment,
         events=(JobEvent(at=moment, kind="queued", detail=detail),),
     )
@@ -204,23 +208,23 @@ def _add_job(
 
 def _from_cache(transaction: Transaction, submission: _Submission, build: Row[Any], registry: WorkerRegistry) -> Job:
     report = transaction.sql.execute(select(builds.c.report).where(builds.c.id == build.id)).scalar_one()
-    fields = result_fields(
-        Artifact(sha256=build.artifact, size=build.artifact_size), JobReport.model_validate_json(report)
-    )
+    job = _add_job(transaction, submission, build.id)
+    artifact = Artifact(sha256=build.artifact, size=build.artifact_size)
+    fields = result_fields(job, artifact, JobReport.model_validate_json(report), build.device)
     if not registry.capabilities(build.target):
         notice = (
             f"no worker for {build.target} is live; this cached bundle is by the last one's builder, {build.builder}"
         )
         fields["notices"] = (*fields["notices"], notice)
-    job = _add_job(transaction, submission, build.id)
     detail = f"from the cache, built for job {build.job_id}"
     return change_job(transaction, job, detail=detail, cached=True, worker=build.worker, **fields)
 
 
 def _join(transaction: Transaction, submission: _Submission, build: Row[Any]) -> Job:
     first, _ = read_job(transaction.sql, build.job_id)
-    job = _add_job(transaction, submission, build.id, first.inputs, f"shares the build of job {first.id}")
-    update_build(transaction, build.id, priority=max(build.priority, job.priority))
+    job = _add_job(transaction, submission, build.id, first, f"shares the build of job {first.id}")
+    preferred = build.preferred_device or job.prefer_device
+    update_build(transaction, build.id, priority=max(build.priority, job.priority), preferred_device=preferred)
     if build.state == JobState.QUEUED:
         return job
     progress = {name: getattr(first, name) for name in ("state", "attempts", "worker", "stage")}
@@ -233,7 +237,7 @@ def _start(transaction: Transaction, submission: _Submission, facts: ModelFacts,
     admission.require_worker(registry, request, needs)
     memory_floor = admission.memory_floor(registry, request, needs, facts.memory)
     build_id = secrets.token_hex(8)
-    job = _add_job(transaction, submission, build_id, facts.inputs)
+    job = _add_job(transaction, submission, build_id, facts)
     transaction.sql.execute(
         builds.insert().values(
             id=build_id,
@@ -245,6 +249,8 @@ def _start(transaction: Transaction, submission: _Submission, facts: ModelFacts,
             has_samples=submission.spec.has_samples,
             needs=" ".join(sorted(needs)),
             memory_floor=memory_floor,
+            pinned_device=request.pinned_device,
+            preferred_device=request.prefer_device,
             created_at=transaction.now,
             attempts=0,
             faults=0,

@@ -8,9 +8,11 @@ from sqlalchemy import Row, select
 
 from enginesmith_server.db.database import Transaction
 from enginesmith_server.db.tables import build_inputs, builds, jobs
+from enginesmith_server.fleet.registry import without_measurements
 from enginesmith_server.jobs.build_logs import append_log, last_lines
 from enginesmith_server.jobs.records import change_job, read_job, tally, waiting_jobs
 from enginesmith_shared.protocol.rest import Artifact, Job, JobError, JobReport, JobState
+from enginesmith_shared.targets import devices_named
 
 _QUOTED_LINES = 10
 
@@ -19,23 +21,35 @@ def update_build(transaction: Transaction, build_id: str, **values: Any) -> None
     transaction.sql.execute(builds.update().where(builds.c.id == build_id).values(values))
 
 
-def result_fields(artifact: Artifact, report: JobReport) -> dict[str, Any]:
+def result_fields(job: Job, artifact: Artifact, report: JobReport, device: str | None) -> dict[str, Any]:
     """What a job shows of a build that succeeded."""
+    notices = report.manifest.notices
+    if device and job.prefer_device and not devices_named(job.prefer_device, [device]):
+        notices += (
+            f"no {job.prefer_device} could take this job, so the engine and its timings are from {device}; "
+            f"--device '{job.prefer_device}' accepts no other model",
+        )
     return {
         "state": JobState.SUCCEEDED,
         "artifact": artifact,
         "inputs": report.manifest.input_ranges(),
-        "notices": report.manifest.notices,
+        "unchecked": report.manifest.unchecked,
+        "device": device,
+        "notices": notices,
     }
 
 
 def succeed(transaction: Transaction, build: Row[Any], artifact: Artifact, report: JobReport) -> None:
     result = {"artifact": artifact.sha256, "artifact_size": artifact.size, "report": report.model_dump_json()}
-    _end(transaction, build.id, JobState.SUCCEEDED, **result)
+    device, toolchain = build.device, build.toolchain
+    if report.manifest.not_measured:
+        device = device if report.manifest.built_by.device else None
+        toolchain = without_measurements(toolchain) if build.has_samples else toolchain
+    _end(transaction, build.id, JobState.SUCCEEDED, device=device, toolchain=toolchain, **result)
     tally(transaction, "builds")
     tally(transaction, "build_seconds", transaction.now - build.started_at)
     for job in waiting_jobs(transaction.sql, build.id):
-        change_job(transaction, job, cached=job.id != build.job_id, **result_fields(artifact, report))
+        change_job(transaction, job, cached=job.id != build.job_id, **result_fields(job, artifact, report, device))
 
 
 def fail(transaction: Transaction, build: Row[Any], error: JobError) -> None:
@@ -58,7 +72,7 @@ def requeue(transaction: Transaction, build: Row[Any], reason: str) -> None:
 
 def retry_or_fail(transaction: Transaction, build: Row[Any], error: JobError, max_attempts: int) -> None:
     """Requeue a build after a fault that may be the worker's, or fail it at the last attempt."""
-    update_build(transaction, build.id, faults=build.faults + 1)
+    update_build(transaction, build.id, faults=build.faults + 1, failed_on=f"{build.failed_on}{build.worker}\n")
     if build.faults + 1 < max_attempts:
         requeue(transaction, build, error.message)
         return

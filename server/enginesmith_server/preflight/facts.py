@@ -29,6 +29,7 @@ class ModelFacts(Record):
     """A fact that could not be had is absent, and the worker is left to find out."""
 
     inputs: tuple[InputRange, ...] = ()
+    unchecked: bool = False
     memory: MemoryFigures | None = None
     needs: frozenset[str] = frozenset()
     """The formats of the files, and the rewrites that the model gets."""

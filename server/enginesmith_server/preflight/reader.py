@@ -50,7 +50,7 @@ def _read(request: PreflightRequest, found: dict[str, Any]) -> None:
     signature = None
     if stamp or not (request.npz_left_out or request.is_outline):
         signature = resolve_model(file, None if request.npz_left_out else request.npz).signature
-        found["inputs"] = signature.input_ranges()
+        found |= {"inputs": signature.input_ranges(), "unchecked": signature.unchecked}
     support = check_support(file.model, target, request.precision, signature)
     found["needs"] |= features("rewrite", support.rewrites)
     if refusal := support.refusal():

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from enginesmith_shared.backends import Backend
-from enginesmith_shared.formats.analysis import MemoryPlan
+from enginesmith_shared.formats.analysis import MemoryPlan, SparseLayer
 from enginesmith_shared.formats.records import Record
 from enginesmith_shared.formats.signature import StoredSignature
 from enginesmith_shared.precisions import Precision
@@ -80,6 +80,7 @@ class Manifest(StoredSignature):
     builder_memory: MemoryFigures | None = None
     memory_plan: MemoryPlan | None = None
     """Kept because a TensorRT bundle has no graph for `inspect` to plan from."""
+    sparse_layers: tuple[SparseLayer, ...] = ()
     build_seconds: float | None = None
     members: dict[str, Member] = Field(default_factory=dict)
     """Every file but the manifest itself."""

@@ -97,6 +97,8 @@ class AnyJobRequest(JobSpec, RequestBody):
     """Queue the job even if no live worker takes its target."""
     ignore_memory: bool = False
     """Queue the job even if its memory estimate exceeds every worker's memory."""
+    prefer_device: Label | None = None
+    """The GPU model to use where the fleet has one. A target's alias, such as `l4`, sets it."""
 
     @field_validator("precision", mode="before")
     @classmethod
@@ -162,7 +164,12 @@ class Job(Record):
     priority: int
     stage: str | None = None
     """What a running build is doing."""
+    prefer_device: str | None = None
+    device: str | None = None
+    """The GPU that built or measured its bundle."""
     inputs: tuple[InputRange, ...] = ()
+    unchecked: bool = False
+    """Whether `prepare --unchecked` took the ranges of `inputs` as they were given."""
     notices: tuple[str, ...] = ()
     artifact: Artifact | None = None
     created_at: datetime
@@ -201,10 +208,19 @@ class WorkerTarget(Record):
     """The job kinds, options, precisions, formats and rewrites that it knows. A builder leaves it to the worker."""
 
 
+class WithdrawnTarget(Record):
+    """One that a worker cannot build for, or for `rtx` cannot measure, until its GPU works again."""
+
+    target: Label
+    """Its name, or the backend's if it never started."""
+    reason: str
+
+
 class WorkerInfo(Record):
     name: str
     version: str
     targets: tuple[WorkerTarget, ...]
+    withdrawn: tuple[WithdrawnTarget, ...] = ()
     last_heartbeat: datetime
     live: bool
     draining: bool = False

@@ -52,6 +52,11 @@ class JobSpec(Record):
         """Whether it runs an engine, and so prefers a worker that has the device."""
         return False
 
+    @property
+    def pinned_device(self) -> str | None:
+        """The GPU model that alone may run it."""
+        return None
+
     @model_serializer(mode="wrap")
     def _without_defaults(self, serialize: SerializerFunctionWrapHandler) -> Any:
         """Leave out what is at its default, so that an older release takes whatever needs nothing new."""
@@ -89,6 +94,10 @@ class BuildSpec(BuildOptions, JobSpec):
     @property
     def has_samples(self) -> bool:
         return self.npz is not None
+
+    @property
+    def pinned_device(self) -> str | None:
+        return self.device
 
     def blobs(self) -> dict[str, str]:
         return {self.onnx_path: self.onnx, **self.external_data, **({self.npz_path: self.npz} if self.npz else {})}

@@ -17,7 +17,15 @@ from typing import Any
 from pydantic import Field
 
 from enginesmith_shared.formats.records import Record
-from enginesmith_shared.protocol.rest import Artifact, JobError, JobReport, Label, RequestBody, WorkerTarget
+from enginesmith_shared.protocol.rest import (
+    Artifact,
+    JobError,
+    JobReport,
+    Label,
+    RequestBody,
+    WithdrawnTarget,
+    WorkerTarget,
+)
 from enginesmith_shared.protocol.specs import Sha256
 
 PROTOCOL_VERSION = 1
@@ -28,6 +36,7 @@ class Announcement(RequestBody):
     name: Label
     version: Label
     targets: tuple[WorkerTarget, ...]
+    withdrawn: tuple[WithdrawnTarget, ...] = ()
     draining: bool = False
 
 
@@ -73,3 +82,5 @@ class Finish(Heartbeat):
     error: JobError | None = None
     retry: bool = False
     """Whether the fault may be the worker's rather than the model's, so that another attempt is worth making."""
+    handed_back: bool = False
+    """With `retry`: the worker has withdrawn the target, so the attempt does not count against the job."""

@@ -23,6 +23,8 @@ class CUresult(IntEnum):
 
 
 class CUdevice_attribute(IntEnum):
+    CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16
+    CU_DEVICE_ATTRIBUTE_INTEGRATED = 18
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
 
@@ -109,12 +111,13 @@ class CudaDriver:
 
     @status_first
     def cuDeviceGetName(self, length, dev) -> bytes:
-        return f"Stand-in GPU {int(dev)}\0".encode().ljust(length)
+        return ("Orin\0" if self.machine.is_jetson else f"Stand-in GPU {int(dev)}\0").encode().ljust(length)
 
     @status_first
     def cuDeviceGetAttribute(self, attrib, dev) -> int:
         major, minor = divmod(self.machine.sms[int(dev)], 10)
-        return major if attrib is CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR else minor
+        answers = {"MAJOR": major, "MINOR": minor, "COUNT": 8, "INTEGRATED": int(self.machine.is_jetson)}
+        return answers[attrib.name.rpartition("_")[2]]
 
     @status_first
     def cuDeviceTotalMem(self, dev) -> int:
@@ -171,6 +174,7 @@ class CudaDriver:
 
     @status_first
     def cuMemcpyDtoHAsync(self, dstHost, srcDevice, ByteCount, hStream):
+        self.machine.downloads.append(ByteCount)
         self._copy(dstHost, False, srcDevice, True, ByteCount, hStream)
 
     @status_first

@@ -36,9 +36,12 @@ class Queue:
 class Machine:
     def __init__(self, sms=(89,)):
         self.sms = sms
+        self.is_jetson = False
         self.violations = []
         """What a real device would answer with undefined behaviour, and not with an error."""
         self.calls = Counter()
+        self.downloads = []
+        """The size of each copy to the host."""
         self.latest_args = {}
         self.fail = {}
         """By driver function or TensorRT method: the status or the logged error of its next call."""

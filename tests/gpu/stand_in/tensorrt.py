@@ -122,13 +122,19 @@ class EngineRtx(Engine11):
 class Runtime:
     _machine = _engine_class = _network_of = None
     _lacks_plugins = False
+    _first_logger = None
 
     def __init__(self, logger):
         self._gpu = self._machine.gpu
         self._logger = logger
+        type(self)._first_logger = self._first_logger or weakref.ref(logger)
 
     def _log_error(self, message):
-        self._logger.log(ILogger.Severity.ERROR, message)
+        """As TensorRT does, it ignores every logger but the first, which it does not keep alive."""
+        if logger := self._first_logger():
+            logger.log(logger.Severity.ERROR, message)
+        else:
+            self._machine.violations.append("a message went to a logger that was freed")
 
     @fails_with(None)
     def deserialize_cuda_engine(self, serialized_engine):

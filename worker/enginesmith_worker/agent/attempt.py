@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import shutil
+import threading
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +19,9 @@ from enginesmith_shared.protocol.specs import JobSpec, parse_spec
 from enginesmith_shared.system.files import inside
 from enginesmith_worker.agent.blob_cache import BlobCache
 from enginesmith_worker.agent.lease import HeldLease
+from enginesmith_worker.agent.targets import Targets
 from enginesmith_worker.agent.workspace import Workspace
-from enginesmith_worker.isolation.messages import ChildRequest, disk_error
+from enginesmith_worker.isolation.messages import ChildMessage, ChildRequest, disk_error
 from enginesmith_worker.isolation.supervisor import Supervisor
 from enginesmith_worker.jobs.task import JobTask
 
@@ -34,7 +37,8 @@ class Attempts:
     workspace: Workspace
     blobs: BlobCache
     supervisor: Supervisor
-    gpu: int | None = None
+    targets: Targets
+    announce: Callable[[threading.Event], None]
 
     def run(self, held: HeldLease) -> bool:
         """Whatever goes wrong becomes the job's error; only a gateway that stays away makes this raise.
@@ -86,10 +90,16 @@ class Attempts:
         if held.lease.timing_cache:
             with suppress(DamagedBlobError):  # it only saves time
                 shutil.copyfile(fetch(held.lease.timing_cache, folder / "shared.cache"), timing_cache)
-        return JobTask(spec=spec, inputs=inputs, output=folder / "bundle.tgz", timing_cache=timing_cache, gpu=self.gpu)
+        gpu = self.targets.gpu_for(spec.target)
+        return JobTask(spec=spec, inputs=inputs, output=folder / "bundle.tgz", timing_cache=timing_cache, gpu=gpu)
 
     def _build(self, held: HeldLease, task: JobTask) -> Outcome:
         ended = self.supervisor.run(ChildRequest(task=task), held.stop, held.add_line, held.set_stage)
+        if not held.stop.is_set() and _went_wrong(task, ended) and (reason := self.targets.why_lost(task.spec.target)):
+            self.announce(held.stop)  # first, or the job could come straight back
+            message = f"the worker lost its GPU: {reason}"
+            error = JobError(code="gpu_lost", message=message, hint="check the GPU with nvidia-smi, and compile again")
+            return {"error": error, "retry": True, "handed_back": True}
         if ended.error:
             message = ended.error.message.replace(f"{task.inputs}/", "")
             message = message.replace(f"{task.output.parent}/", "")
@@ -106,3 +116,11 @@ class Attempts:
         blob = Blob.of(path)
         upload(self.connection, blob, stop=held.stop)
         return blob
+
+
+def _went_wrong(task: JobTask, ended: ChildMessage) -> bool:
+    """A GPU that fails can look like a refused model, a crash, a failed sample or a bundle that was not measured."""
+    if ended.report is None:
+        return True
+    captures = ended.report.captures
+    return any(run.error for run in captures.samples) if captures else task.spec.has_samples

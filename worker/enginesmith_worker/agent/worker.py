@@ -9,9 +9,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
 from enginesmith_shared import __version__
-from enginesmith_shared.errors import EnginesmithError, InputError, ServiceError
+from enginesmith_shared.errors import EnginesmithError, ServiceError
 from enginesmith_shared.protocol.connection import Connection
-from enginesmith_shared.protocol.rest import WorkerTarget
 from enginesmith_shared.protocol.workers import PREFIX, Announcement, Claim, Lease, Terms
 from enginesmith_shared.targets import parse_target
 from enginesmith_worker.agent import celery_app
@@ -19,8 +18,8 @@ from enginesmith_worker.agent.attempt import Attempts
 from enginesmith_worker.agent.blob_cache import BlobCache
 from enginesmith_worker.agent.gpu_lock import gpu_lock
 from enginesmith_worker.agent.lease import HeldLease
+from enginesmith_worker.agent.targets import Targets
 from enginesmith_worker.agent.workspace import Workspace
-from enginesmith_worker.isolation.messages import ChildRequest
 from enginesmith_worker.isolation.supervisor import Supervisor
 from enginesmith_worker.settings import WorkerSettings
 
@@ -44,9 +43,7 @@ class Worker:
         self._workspace = Workspace(root)
         self._supervisor = Supervisor(settings)
         blobs = BlobCache(root / "blobs", settings.cache_bytes, self._connection)
-        self._attempts = Attempts(self._connection, self._workspace, blobs, self._supervisor)
         self.name = settings.name or self._workspace.name
-        self._targets: tuple[WorkerTarget, ...] = ()
         self._pause = _LONGEST_PAUSE_SECONDS
         self._held: HeldLease | None = None
         self._busy = threading.Lock()
@@ -54,13 +51,17 @@ class Worker:
         self._draining = threading.Event()
         self._aborted = threading.Event()
         self._gone = threading.Event()
+        self._targets = Targets(settings, self._supervisor, self._draining)
+        self._attempts = Attempts(
+            self._connection, self._workspace, blobs, self._supervisor, self._targets, self._announce
+        )
 
     def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
         with closing(self._connection), closing(self._workspace), closing(self._supervisor):
-            self._targets = self._detect_targets()
+            self._targets.detect()
             if not self._join():
                 return
-            names = [each.target for each in self._targets]
+            names = [each.target for each in self._targets.standing.offered]
             log.info("worker %s is ready for %s", self.name, ", ".join(names), extra={"worker": self.name})
             on_ready()
             consumer = (self._settings.broker_url, self.name, names, self._work, self._draining)
@@ -71,6 +72,9 @@ class Worker:
                 if self._look.wait(self._pause):
                     self._look.clear()
                     self._work()
+                elif self._targets.standing.withdrawn:
+                    with self._busy:
+                        self._targets.look_again_if_due()
             with self._busy:
                 self._gone.set()
                 announcer.join(_LONGEST_PAUSE_SECONDS)
@@ -88,26 +92,6 @@ class Worker:
         if held := self._held:
             held.stop.set()
 
-    def _detect_targets(self) -> tuple[WorkerTarget, ...]:
-        found = self._supervisor.run(ChildRequest(gpu=self._settings.gpu), self._draining)
-        if self._draining.is_set():
-            return ()
-        if found.error:
-            hint = "check ENGINESMITH_PLUGINS, and run enginesmith doctor" if found.retry else found.error.hint
-            raise InputError(f"the worker cannot start: {found.error.message}", hint)
-        self._attempts.gpu = found.gpu
-        detected = {each.target: each for each in found.targets or ()}
-        wanted = self._settings.targets or tuple(detected)
-        if not detected:
-            raise InputError("this machine has no builder", "install enginesmith[cpu], [rtx] or [tensorrt]")
-        if missing := [name for name in wanted if name not in detected]:
-            raise InputError(
-                f"this machine cannot build for {', '.join(missing)}; it builds for {', '.join(detected)}",
-                "enginesmith doctor shows which GPUs and TensorRT libraries were found",
-            )
-        # A worker for sm_87 also takes the jobs that ask for sm_87 with its TensorRT release.
-        return tuple(each for name, each in detected.items() if name in wanted or name.split("-trt")[0] in wanted)
-
     def _join(self) -> bool:
         """Wait for the gateway, which may start later than its workers. A refusal is final."""
         while not self._draining.is_set():
@@ -123,8 +107,11 @@ class Worker:
         return False
 
     def _announcement(self) -> Announcement:
+        offered, withdrawn = self._targets.standing
         draining = self._draining.is_set()
-        return Announcement(name=self.name, version=__version__, targets=self._targets, draining=draining)
+        return Announcement(
+            name=self.name, version=__version__, targets=offered, withdrawn=withdrawn, draining=draining
+        )
 
     def _announce(self, stop: threading.Event) -> None:
         answer = self._connection.retry(
@@ -162,8 +149,9 @@ class Worker:
 
     def _build_next(self) -> bool:
         with ExitStack() as locks:
-            if self._attempts.gpu is not None and any(parse_target(each.target).info.on_gpu for each in self._targets):
-                locks.enter_context(gpu_lock(self._settings.lock_folder, self._attempts.gpu, self._draining))
+            self._targets.look_again_if_due()
+            if (gpu := self._targets.gpu_in_use) is not None:
+                locks.enter_context(gpu_lock(self._settings.lock_folder, gpu, self._draining))
             held = None if self._draining.is_set() else self._claim()
             if held is None:
                 return False

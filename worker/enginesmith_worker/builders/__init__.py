@@ -46,14 +46,24 @@ def builder_for(backend: Backend) -> Builder:
     return _builders[backend]
 
 
-def local_targets(gpu: int | None) -> list[WorkerTarget]:
-    """What the installed backends build for with that GPU, or with none, each with its builder's features."""
+def local_targets(gpu: int | None, faults: dict[Backend, str] | None = None) -> list[WorkerTarget]:
+    """What the installed backends build for with that GPU, or with none, each with its builder's features.
+
+    `faults` is told why a backend that is installed cannot start. It then gives what it builds for with no GPU.
+    """
     targets = []
-    for builder in _builders.values():
+    for backend, builder in _builders.items():
         options = [name for name, option in OPTIONS.items() if not option.backends or name in builder.options]
         known = (*features("option", options), *([ANY_OPERATOR] if builder.takes_any_operator else []))
-        with suppress(EnginesmithError):
-            targets += [each.model_copy(update={"features": known}) for each in builder.targets(gpu)]
+        try:
+            found = builder.targets(gpu)
+        except EnginesmithError as error:
+            if faults is not None and not isinstance(error.__cause__, ModuleNotFoundError):
+                faults[backend] = error.in_one_line()
+            found = []
+            with suppress(EnginesmithError):
+                found = [] if gpu is None else builder.targets(None)
+        targets += [each.model_copy(update={"features": known}) for each in found]
     return targets
 
 

@@ -22,6 +22,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import NoReturn
 
+from enginesmith_shared.backends import Backend
 from enginesmith_shared.errors import EnginesmithError, InputError, MissingExtraError
 from enginesmith_shared.formats.records import FORMAT_VERSIONS
 from enginesmith_shared.precisions import PRECISIONS
@@ -125,11 +126,17 @@ def _detect(gpu: int | None) -> ChildMessage:
     from enginesmith_worker.jobs.handlers import HANDLERS
 
     found = {each.index: each.name for each in devices.find_gpus()}
+    faults: dict[Backend, str] = {}
+    error = None
     if gpu is None:
         gpu = min(found, default=None)
     elif gpu not in found:
         listing = ", ".join(f"{index} ({name})" for index, name in found.items()) or "none"
-        raise InputError(f"there is no GPU {gpu}; this machine has {listing}", "enginesmith doctor says what was found")
+        message = f"there is no GPU {gpu}; this machine has {listing}"
+        gpu, error = (
+            None,
+            JobError(code=InputError.code, message=message, hint="enginesmith doctor says what was found"),
+        )
     common = (
         features("kind", HANDLERS)
         | features("precision", PRECISIONS)
@@ -138,9 +145,9 @@ def _detect(gpu: int | None) -> ChildMessage:
     )
     targets = [
         each.model_copy(update={"features": tuple(sorted(common.union(each.features or ())))})
-        for each in builders.local_targets(gpu)
+        for each in builders.local_targets(gpu, faults)
     ]
-    return ChildMessage(targets=tuple(targets), gpu=gpu)
+    return ChildMessage(targets=tuple(targets), gpu=gpu, faults=faults, error=error)
 
 
 def _emit(events: int, message: ChildMessage) -> None:

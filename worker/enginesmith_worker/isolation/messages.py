@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from pydantic import Field
+
+from enginesmith_shared.backends import Backend
 from enginesmith_shared.formats.records import Record
 from enginesmith_shared.protocol.rest import JobError, JobReport, WorkerTarget
 from enginesmith_worker.jobs.task import JobTask
@@ -16,7 +19,7 @@ class ChildRequest(Record):
 
 
 class ChildMessage(Record):
-    """Each line sets one field, or `targets` with `gpu`, or `error` with `retry`."""
+    """Each line sets one field, or `error` with `retry`, or `targets` with what else detection found."""
 
     pid: int | None = None
     """The child has started, in a process group of this number."""
@@ -24,6 +27,8 @@ class ChildMessage(Record):
     targets: tuple[WorkerTarget, ...] | None = None
     gpu: int | None = None
     """The GPU that the targets were detected with."""
+    faults: dict[Backend, str] = Field(default_factory=dict)
+    """Why each backend that is installed cannot start, or cannot use the GPU."""
     report: JobReport | None = None
     error: JobError | None = None
     retry: bool = False

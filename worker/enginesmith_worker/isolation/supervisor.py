@@ -24,6 +24,7 @@ from enginesmith_worker.settings import WorkerSettings
 
 _WATCH_SECONDS = 0.1
 _LIMITS_SECONDS = 0.25
+_DETECTION_SECONDS = 120
 _LAST_LINES = 20
 _LINE_BYTES = 1000
 
@@ -67,9 +68,9 @@ class Supervisor:
             elif message:
                 outcome = outcome or message
             exceeded = None
-            if pid and request.task and time.monotonic() - checked >= _LIMITS_SECONDS:
+            if pid and time.monotonic() - checked >= _LIMITS_SECONDS:
                 checked = time.monotonic()
-                exceeded = self._limit_exceeded(pid, checked - started)
+                exceeded = self._limit_exceeded(pid, checked - started) if request.task else _hung(checked - started)
             if exceeded or stop.is_set():
                 outcome = outcome or exceeded
                 _kill_group(pid or self._forker.process.pid)
@@ -146,6 +147,14 @@ class _Forker:
             data += os.read(pipe, 1 << 20)  # more than a pipe holds
         *lines, self._unfinished[pipe] = (data + (b"\n" if flush else b"")).split(b"\n")
         return [line for line in lines if line.strip()]
+
+
+def _hung(seconds: float) -> ChildMessage | None:
+    """A call into the driver of a GPU that has failed may never return."""
+    if seconds <= _DETECTION_SECONDS:
+        return None
+    message = f"looking for GPUs and builders took over {_DETECTION_SECONDS} s"
+    return ChildMessage(error=JobError(code="time_limit", message=message), retry=True)
 
 
 def _resident_bytes(pid: int) -> int:

@@ -32,6 +32,7 @@ function heading(job, buttons) {
     Target: job.target,
     Precision: job.precision,
     Worker: job.worker,
+    Device: job.device,
     Attempts: job.attempts,
     Priority: job.priority,
     Waited: job.cached ? null : between(job.created_at, job.started_at),
@@ -81,8 +82,8 @@ export function jobView(id, signal, refused) {
     document.title = `${job.name}: ${job.state} · Enginesmith`;
     show(top, heading(job, actions(job, path, problem)));
     show(events, timeline(job));
-    show(ranges, rangesCard(job.inputs));
-    if (job.state === "succeeded") show(results, resultCards(await get(`${path}/report`, { signal })));
+    show(ranges, rangesCard(job));
+    if (job.state === "succeeded") show(results, resultCards(job, await get(`${path}/report`, { signal })));
     return !isFinished(job);
   }, refused);
   return [

@@ -43,7 +43,7 @@ function workerState(worker) {
   if (!worker.live) return badge("lost", "failed");
   if (worker.draining) return badge("draining", "queued");
   if (worker.job) return h("a", { href: `#/jobs/${encodeURIComponent(worker.job)}` }, badge("building", "running"));
-  return badge("idle", "succeeded");
+  return worker.withdrawn?.length ? badge("GPU unusable", "failed") : badge("idle", "succeeded");
 }
 
 function fleet(workers) {
@@ -52,8 +52,10 @@ function fleet(workers) {
     const names = worker.targets.map((each) => [each.device, bytes(each.memory_bytes)].filter(Boolean).join(", "));
     return [...new Set(names)].map((name) => h("small", {}, name));
   };
+  const withdrawn = (worker) => [...Map.groupBy(worker.withdrawn ?? [], (each) => each.reason)].map(([reason, group]) =>
+    h("small", { class: "cause", title: reason }, `Withdrew ${group.map((each) => each.target).join(", ")}: ${reason}`));
   return table([
-    ["Worker and device", (worker) => [worker.name, devices(worker)], "name"],
+    ["Worker and device", (worker) => [worker.name, devices(worker), withdrawn(worker)], "name"],
     ["State", workerState],
     ["Heartbeat", (worker) => ago(worker.last_heartbeat), "number"],
   ], workers);

@@ -6,15 +6,22 @@ import { latencyPlot } from "./plot.js";
 
 const SHOWN_LAYERS = 10;
 
-export function rangesCard(inputs) {
+function steps({ step, remainders }) {
+  return String(remainders) === "0" ? `multiples of ${step}` : `sizes that leave ${remainders.join(" or ")} when divided by ${step}`;
+}
+
+export function rangesCard({ inputs, unchecked }) {
   if (!inputs.length) return empty("No ranges", "The model's inputs could not be read.");
+  const details = (dim) => [dim.follows && dim.follows !== dim.symbol && `= ${dim.follows}`, dim.step && steps(dim.step), `opt ${count(dim.opt)}`].filter(Boolean).join(", ");
   const axis = (dim) => dim.symbol
-    ? h("span", { class: "axis free" }, `${dim.symbol} ${count(dim.min)}..${count(dim.max)}`, h("small", {}, `opt ${count(dim.opt)}`))
+    ? h("span", { class: "axis free" }, `${dim.symbol} ${count(dim.min)}..${count(dim.max)}`, h("small", {}, details(dim)))
     : h("span", { class: "axis" }, count(dim.min));
-  return table([
+  const warning = unchecked && h("p", { class: "problem" },
+    h("strong", {}, "Unchecked. "), "Prepare took this range as given, so the engine may be wrong at some sizes in it.");
+  return [warning, table([
     ["Input", (input) => [input.name, h("small", {}, input.dtype)], "name"],
     ["Axes", (input) => h("div", { class: "axes" }, input.dims.length ? input.dims.map(axis) : "scalar")],
-  ], inputs);
+  ], inputs)];
 }
 
 function memory({ estimated_memory: estimate, builder_memory: built }) {
@@ -58,11 +65,25 @@ function layers(manifest, captures) {
   ], slowest);
 }
 
-export function resultCards({ manifest, captures }) {
-  const notices = manifest.notices.map((notice) => h("li", {}, notice));
+function sparseLayers(rows) {
+  return table([
+    ["Layer", (layer) => layer.name, "name"],
+    ["Rows", (layer) => count(layer.rows), "number"],
+    ["Capacity", (layer) => count(layer.max_rows), "number wide"],
+    ["Fill", (layer) => `${Math.round(100 * layer.fill)}%`, "number"],
+    ["Method", (layer) => layer.method, "wide"],
+    ["Multiply-adds", (layer) => count(layer.multiply_adds), "number"],
+    ["Over the pairs'", (layer) => `${(layer.multiply_adds / Math.max(layer.needed, 1)).toFixed(1)}×`, "number wide"],
+    ["Bytes", (layer) => bytes(layer.bytes_moved), "number wide"],
+  ], rows);
+}
+
+export function resultCards(job, { manifest, captures }) {
+  const notices = job.notices.map((notice) => h("li", {}, notice));
   return [
     notices.length > 0 && card("Notices", h("ul", { class: "notices" }, notices)),
     h("div", { class: "columns" }, card("Latency against input size", latency(manifest, captures)), card("Memory", memory(manifest))),
+    manifest.sparse_layers?.length > 0 && card("Sparse layers, at the tuned size", sparseLayers(manifest.sparse_layers)),
     card("Slowest layers", layers(manifest, captures)),
   ];
 }

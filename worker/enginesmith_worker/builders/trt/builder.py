@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from enginesmith_runtime.devices import Gpu, find_gpus, platform_name
-from enginesmith_runtime.trt.cuda import Driver
-from enginesmith_runtime.trt.library import load_tensorrt, register_bundled_plugins
+from enginesmith_runtime.trt.cuda import Context, Driver
+from enginesmith_runtime.trt.library import load_tensorrt, register_bundled_plugins, require_driver_for, start
 from enginesmith_shared.backends import BACKENDS, Backend
 from enginesmith_shared.errors import BuildError
 from enginesmith_shared.formats.manifest import BuiltBy
@@ -43,6 +42,10 @@ class TensorRTBuilder(Builder):
         if self._info.builds_on_gpu and device is None:
             return []
         version = load_tensorrt(self.backend).__version__
+        if device:
+            require_driver_for(self.backend, Driver())
+        with _on_gpu(device):  # a library that imports and a GPU that is listed may still not work together
+            start(self.backend, "Builder")
         builder = f"{self._info.product} {version} {platform_name()}"
         announced = []
         for target in self._buildable(version, device):
@@ -81,8 +84,8 @@ class TensorRTBuilder(Builder):
 
     def build(self, task: BuildTask) -> Built:
         trt = load_tensorrt(self.backend)
-        with _on_gpu(_find_gpu(task.gpu)), Messages(trt, self._info.product) as messages:
-            builder = trt.Builder(messages.native)
+        with _on_gpu(_find_gpu(task.gpu)), Messages(trt, self._info) as messages:
+            builder = start(self.backend, "Builder")
             network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
             messages.require(network is not None, "create a network")
             if self.backend == "tensorrt":
@@ -115,22 +118,9 @@ def _find_gpu(index: int | None) -> Gpu | None:
     return None if index is None else next((gpu for gpu in find_gpus() if gpu.index == index), None)
 
 
-@contextmanager
-def _on_gpu(gpu: Gpu | None) -> Iterator[None]:
-    """Make `gpu` the current one for the block.
-
-    TensorRT builds on the thread's current GPU.
-    """
-    if gpu is None:
-        yield
-        return
-    driver = Driver()
-    device = driver.call("cuDeviceGet", gpu.index)
-    driver.call("cuCtxPushCurrent", driver.call("cuDevicePrimaryCtxRetain", device))
-    try:
-        yield
-    finally:
-        driver.call("cuCtxPopCurrent")  # not released: TensorRT's objects may outlive this block
+def _on_gpu(gpu: Gpu | None) -> AbstractContextManager[None]:
+    """TensorRT builds on the thread's current GPU. The context is not released: its objects may outlive the block."""
+    return Context(Driver(), gpu.index).current() if gpu else nullcontext()
 
 
 def _attach_timing_cache(config: Any, file: Path, messages: Messages) -> Any:

@@ -7,15 +7,14 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from enginesmith_runtime.trt.library import TensorRTLogger
+from enginesmith_runtime.trt.library import DRIVER_TOO_OLD, logger_of
+from enginesmith_shared.backends import BackendInfo
 from enginesmith_shared.errors import BuildError
 from enginesmith_shared.formats.manifest import MemoryFigures
 from enginesmith_worker.build_log import log
 
 _FIGURE = re.compile(r"(Total Weights|Total Activation|Max Scratch) Memory: (\d+)")
 _FIGURE_NAMES = {"Total Weights": "weights", "Total Activation": "activations", "Max Scratch": "scratch"}
-_NO_DRIVER = re.compile(r"(CUDA|Cuda Runtime).*(error:? 35|driver version is insufficient)", re.IGNORECASE)
-"""TensorRT for RTX reports this as an error on a machine with no GPU, and then builds as usual."""
 _INVALID_PROFILE = re.compile(r"profile.*(not self-consistent|invalid|not valid)", re.IGNORECASE)
 _ERRORS_SHOWN = 3
 _HINTS = {
@@ -29,19 +28,23 @@ _GENERAL_HINT = "the job's log has every message; enginesmith inspect --arch-spe
 class Messages:
     """A context in which TensorRT's messages go to the build's log."""
 
-    def __init__(self, trt: Any, product: str) -> None:
-        self.product = product
+    def __init__(self, trt: Any, backend: BackendInfo) -> None:
+        self.product = backend.product
+        self._needs_driver = backend.builds_on_gpu
         self._figures: dict[str, int] = {}
         self._invalid_profiles: list[str] = []
         self._log = log.getChild("tensorrt")
-        self._logger = TensorRTLogger(trt, self._log)
+        self._logger = logger_of(trt)
         self.native = self._logger.native
 
     def __enter__(self) -> Messages:
         self._log.addFilter(self._read)
+        self._logger.take_errors(any_thread=True)
+        self._log_before, self._logger.log = self._logger.log, self._log
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._logger.log = self._log_before
         self._log.removeFilter(self._read)
 
     def _read(self, record: logging.LogRecord) -> bool:
@@ -51,7 +54,11 @@ class Messages:
             self._figures[name] = max(self._figures.get(name, 0), int(match[2]))  # one figure for each profile
         if record.levelno >= logging.WARNING and _INVALID_PROFILE.search(message):
             self._invalid_profiles.append(message)
-        return not _NO_DRIVER.search(message)
+        return self._matters(message)
+
+    def _matters(self, message: str) -> bool:
+        """TensorRT for RTX reports a missing driver as an error, and then builds as usual."""
+        return self._needs_driver or not DRIVER_TOO_OLD.search(message)
 
     def require_valid_profiles(self) -> None:
         """TensorRT only warns of sizes in a profile at which the engine will fail, and builds it all the same."""
@@ -66,7 +73,7 @@ class Messages:
         return MemoryFigures(**self._figures) if self._figures else None
 
     def take_errors(self) -> str:
-        errors = [error for error in self._logger.take_errors() if not _NO_DRIVER.search(error)]
+        errors = filter(self._matters, self._logger.take_errors(any_thread=True))
         return "; ".join(list(dict.fromkeys(errors))[:_ERRORS_SHOWN]) or "it gave no reason"
 
     def require(self, succeeded: bool, action: str) -> None:

@@ -125,6 +125,7 @@ def _build(request: BuildRequest, scratch: Path, members: Path, on_stage: Callab
         notices=tuple(notices),
         memory_plan=graph.memory_plan,
         estimated_memory=figures_of(graph.memory_plan),
+        sparse_layers=graph.sparse_layers,
         builder_memory=built.memory,
         build_seconds=build_seconds,
     )
