@@ -9,11 +9,15 @@ import numpy as np
 import pytest
 
 from enginesmith_runtime.devices import Gpu
+from enginesmith_shared.backends import BACKENDS
 from enginesmith_shared.errors import BuildError, InputError
 from enginesmith_shared.formats.ranges import Range, ValueRange
 from enginesmith_shared.options import OPTIONS
+from enginesmith_shared.rewrites.lowering import lower
+from enginesmith_shared.targets import parse_target
 from enginesmith_worker.builders import local_targets
 from enginesmith_worker.builders.trt import builder
+from enginesmith_worker.builders.trt.messages import Messages
 from enginesmith_worker.jobs.build import measurement
 from tests.analysis.graphs import save_stamped
 from tests.building.helpers import build, error_of, normal, outputs_of, save
@@ -188,3 +192,18 @@ def test_builder_options_reach_the_builder(tmp_path, monkeypatch):
     build(files, "rtx")
     assert seen[0] == (1 << 28, True) and seen[1][0] != 1 << 28 and not seen[1][1]
     assert (manifest.options["workspace"], set(manifest.options)) == (1 << 28, set(OPTIONS))
+
+
+def test_deform_conv_needs_no_plugin_since_tensorrts_loads_cublas():
+    text = "g (float[1, 2, 5, 5] x, float[1, 18, 3, 3] at) => (float[1, 2, 3, 3] y) { y = DeformConv(x, w, at) }"
+    model = parse_model(text, 19, w=normal(2, 2, 3, 3))
+    lower(model, parse_target("sm_87"), "fp32", None)
+    assert "DeformConv" not in {node.op_type for node in model.graph}
+
+
+def test_a_missing_driver_is_left_out_of_the_log_only_for_rtx(caplog):
+    line = "CUDA initialization failure with error: 35"
+    for backend in ("rtx", "tensorrt"):
+        with Messages(trt, BACKENDS[backend]) as messages:
+            messages.native.log(trt.ILogger.Severity.ERROR, line)
+            assert (line in messages.take_errors()) == (line in caplog.text) == (backend == "tensorrt")

@@ -150,7 +150,9 @@ def test_a_worker_that_loses_its_gpu_hands_its_job_back_and_returns_with_the_gpu
     healthy = fleet.worker(**gpu, wait=False, lock_dir=tmp_path)
     healthy.send(signal.SIGSTOP)
     lost.touch()
-    jobs = [submit(client, model, arch_spec="sm_87", cache=False, wait_for_worker=True) for _ in range(3)]
+    jobs = [
+        client.compile(model.onnx, arch_spec="sm_87", cache=False, wait=False, wait_for_worker=True) for _ in range(3)
+    ]
     (withdrawn,) = wait_until(lambda: standing().withdrawn, "the target to be withdrawn")
     assert (withdrawn.target, withdrawn.reason) == ("sm_87", "there is no GPU 0; this machine has none")
     assert submit(client, model, wait=True).worker == sick.name  # cpu goes on
@@ -164,6 +166,6 @@ def test_a_worker_that_loses_its_gpu_hands_its_job_back_and_returns_with_the_gpu
     wait_until(lambda: not standing().withdrawn, "the target to return")
     with pytest.raises(BuildError, match="too odd"):  # a model's own fault is still final
         submit(client, scripted_model(tmp_path / "odd", refuse="too odd"), arch_spec="sm_87", wait=True)
-    job = submit(client, model, arch_spec="orin", device="test gpu", wait=True)
+    job = client.compile(model.onnx, arch_spec="orin", device="test gpu")
     assert (job.worker, job.device) == (sick.name, "Test GPU")
     assert "Traceback" not in sick.output()

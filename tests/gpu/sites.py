@@ -16,6 +16,7 @@ from enginesmith_shared.formats.manifest import BuiltBy
 from enginesmith_shared.formats.onnx_files import save_onnx
 from enginesmith_shared.formats.stamp import Stamp, write_stamp
 from enginesmith_shared.options import BuildOptions
+from enginesmith_shared.targets import parse_target
 from enginesmith_worker.jobs.build.request import BuildRequest
 from tests.gpu.stand_in.driver import CudaDriver
 from tests.gpu.stand_in.machine import Machine
@@ -82,12 +83,23 @@ class RealSite(Site):
         from enginesmith_worker.jobs.build.bundle import build_bundle
 
         output = next(self.paths)
+        if model.signature.capacities:
+            return self._from_lowered(output, model)
         write_stamp(model.graph.metadata_props, Stamp(**dict(model.signature), model_id="0" * 64))
         save_onnx(model.graph, onnx := output.with_suffix(".onnx"))
         options = BuildOptions(target=self.target)
         request = BuildRequest(onnx=onnx, npz=None, options=options, output=output, timing_cache=None, gpu=self.gpu)
         build_bundle(request, lambda stage: None)
         return output
+
+    def _from_lowered(self, output, model):
+        """Hidden inputs are what lowering leaves, so such a graph goes straight to the builder."""
+        from enginesmith_worker.builders import BuildTask, builder_for
+
+        builder, target = builder_for(self.backend), parse_target(self.target)
+        save_onnx(model.graph, onnx := output.with_suffix(".onnx"))
+        built = builder.build(BuildTask(onnx, model.signature, (), target, output.parent, gpu=self.gpu))
+        return pack(output, model, builder.describe(target, self.gpu), plan=output.with_name(built.engine).read_bytes())
 
 
 class StandInSite(Site):

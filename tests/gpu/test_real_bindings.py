@@ -88,7 +88,7 @@ def test_every_name_that_we_use_exists_with_the_types_that_it_has_in_rtx(over, r
         return {(*(kind for _, kind, has_default in each if not has_default), result) for each, result in overloads}
 
     differing = {name for name in names if rtx[name] and not required(rtx[name]) & required(theirs[name])}
-    assert {name: (rtx[name], theirs[name]) for name in differing} == {}
+    assert not differing, [(name, rtx[name], theirs[name]) for name in differing]
 
 
 @full_releases

@@ -12,7 +12,7 @@ from enginesmith_server.fleet.registry import without_measurements
 from enginesmith_server.jobs.build_logs import append_log, last_lines
 from enginesmith_server.jobs.records import change_job, read_job, tally, waiting_jobs
 from enginesmith_shared.protocol.rest import Artifact, Job, JobError, JobReport, JobState
-from enginesmith_shared.targets import devices_named
+from enginesmith_shared.targets import devices_named, parse_target
 
 _QUOTED_LINES = 10
 
@@ -43,7 +43,7 @@ def succeed(transaction: Transaction, build: Row[Any], artifact: Artifact, repor
     result = {"artifact": artifact.sha256, "artifact_size": artifact.size, "report": report.model_dump_json()}
     device, toolchain = build.device, build.toolchain
     if report.manifest.not_measured:
-        device = device if report.manifest.built_by.device else None
+        device = device if parse_target(build.target).info.builds_on_gpu else None
         toolchain = without_measurements(toolchain) if build.has_samples else toolchain
     _end(transaction, build.id, JobState.SUCCEEDED, device=device, toolchain=toolchain, **result)
     tally(transaction, "builds")

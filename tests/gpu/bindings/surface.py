@@ -55,6 +55,7 @@ def _overloads(function):
         return []
     text = re.sub(r"(typing\.)?Supports(Int|Index)( \| typing\.SupportsIndex)?", "int", function.__doc__)
     text = re.sub(r"\b(\w+\.)+(?=[A-Za-z])", "", text).replace("List[", "list[").replace("Sequence[", "list[")
+    text = text.replace(": buffer", ": Buffer").replace(": capsule", ": CapsuleType")
     overloads = []
     for listed, result in re.findall(
         rf"^(?:\d+\. )?{re.escape(function.__name__)}\((.*)\) -> (.*)$", text, re.MULTILINE
