@@ -35,7 +35,7 @@ test-quick: tools
 	$(BIN)/pytest -n 2 --dist loadfile $(addprefix tests/,$(QUICK)) $(addprefix --ignore tests/,$(SLOW))
 
 test-models: tools
-	$(BIN)/pytest -m models
+	$(BIN)/python -m tests.models.libraries $(BIN)/pytest -m models
 
 test-installs: install
 	$(BIN)/pytest -m installs

@@ -20,6 +20,7 @@ from enginesmith_shared.errors import InputError, did_you_mean
 from enginesmith_shared.options import OPTIONS, BuildOptions, parse_options
 from enginesmith_shared.precisions import PRECISIONS
 from enginesmith_shared.system.files import StrPath, existing_file
+from enginesmith_shared.targets import parse_target
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -101,6 +102,11 @@ class Model:
     """The output folder of an earlier run."""
     builds: list[BuildOptions]
     options: ModelEntry
+
+    def as_typed(self, target: str) -> str:
+        """An alias such as `l4` also names a GPU model, which is lost if the list has several for one target."""
+        typed = {each for each in self.options.targets if str(parse_target(each)) == target}
+        return typed.pop() if len(typed) == 1 else target
 
 
 @dataclass(frozen=True)

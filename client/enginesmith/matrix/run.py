@@ -104,7 +104,8 @@ def _submit(client: Client, cell: Cell, cache: bool) -> None:
         wait_for_worker=options.wait_for_worker,
         cache=cache,
         wait=False,
-        **{keyword_of(name): value for name, value in cell.build},
+        **{keyword_of(name): value for name, value in cell.build}
+        | {"arch_spec": cell.model.as_typed(cell.build.target)},
     )
     terminal.status(f"{terminal.one_line(cell.title)}: job {cell.job.id}")
 

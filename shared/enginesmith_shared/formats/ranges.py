@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 
@@ -44,7 +45,12 @@ class Step(Record):
     def __str__(self) -> str:
         if self.remainders == (0,):
             return f"multiples of {self.step}"
-        return f"sizes that leave {' or '.join(map(str, self.remainders))} when divided by {self.step}"
+        runs = [list(run) for _, run in itertools.groupby(enumerate(self.remainders), lambda pair: pair[1] - pair[0])]
+        parts = (
+            f"{run[0][1]} to {run[-1][1]}" if len(run) > 2 else " or ".join(str(each) for _, each in run)
+            for run in runs
+        )
+        return f"sizes that leave {' or '.join(parts)} when divided by {self.step}"
 
     def __and__(self, other: Step) -> Step:
         """The sizes that both take, of which there must be some."""

@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from enginesmith.export import source_lines
-from enginesmith.export.checking.guards import Guard, violations
+from enginesmith.export.checking.guards import Guard, evaluate, is_remainder, valid_sizes, violations
 from enginesmith.export.checking.probe_sizes import Probe
 from enginesmith.export.checking.reference_runner import ReferenceRunner, Skipped
-from enginesmith.export.ranges.axes import AxisNames, Sizes
+from enginesmith.export.ranges.axes import AxisNames, Sizes, all_ranges, step_of
+from enginesmith.export.ranges.relations import nearest_valid
 from enginesmith.export.sources.base import CannotRun, Trace
 from enginesmith_shared.errors import ExportError
 
 _MAX_TRACES = 8
+_SIZES_TRIED = 4096
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,30 @@ def find_violations(trace: Trace, reference: ReferenceRunner, names: AxisNames) 
                     yield f"a branch on a size was probed, but not searched for further branches: {other_side}{place}"
 
 
+def trace_with_remainders(trace: Trace, reference: ReferenceRunner, names: AxisNames) -> Trace | None:
+    """A trace at sizes that leave a remainder wherever the model tests for one, if `trace` is not at such sizes.
+
+    Code that pads to a multiple, as in `if width % 4: x = pad(x)`, is then all in the graph. Each padding changes the
+    sizes that the next one tests, so it can take several traces.
+    """
+    found = None
+    for _ in range(_MAX_TRACES):
+        tested = {each for guard in trace.guards() if guard.is_branch for each in guard.condition.find(is_remainder)}
+        if all(evaluate(each, trace.sizes) for each in tested):
+            return found
+        sizes = dict(trace.sizes)
+        for symbol, bounds in all_ranges(names.signature).items():
+            tried = valid_sizes(bounds, step_of(names.signature, symbol), _SIZES_TRIED, [sizes[symbol]])
+            zeros = sum(evaluate(each, {**sizes, symbol: tried}) == 0 for each in tested) + np.zeros_like(tried)
+            sizes[symbol] = int(tried[np.lexsort((np.abs(tried - sizes[symbol]), zeros))[0]])
+        if sizes == trace.sizes or sizes != nearest_valid(names.signature, sizes):
+            return found
+        if not isinstance(other := _trace_at(sizes, reference, names), Trace):
+            return found
+        trace = found = other
+    return found
+
+
 def _trace_at(sizes: Sizes, reference: ReferenceRunner, names: AxisNames) -> Trace | str | None:
     """The trace, or why there is none. None if the model cannot run there, so that there is nothing to search."""
     try:
@@ -73,6 +101,9 @@ def _may_hide_more(probed: Sequence[GuardViolation]) -> bool:
     """Whether the other side of a branch is worth tracing.
 
     A library's shortcut for one size, such as attention's for one token, is left to the probes at that size.
+    So is its test for a remainder, which only skips a padding.
     """
     first = probed[0]
+    if not first.own_code and first.guard.condition.find(is_remainder):
+        return False
     return len(probed) > 1 or (first.own_code and len(first.probe.sizes) > len(first.guard.symbols))

@@ -115,6 +115,10 @@ class Guard:
         return np.asarray(evaluate(self.condition, sizes), bool)
 
 
+def is_remainder(expression: Any) -> bool:
+    return type(expression).__name__ in ("Mod", "PythonMod")
+
+
 def first_broken(guards: Sequence[Guard], sizes: Sizes) -> Guard | None:
     return next((guard for guard in guards if not guard.holds(sizes)), None)
 

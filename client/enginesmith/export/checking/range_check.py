@@ -4,7 +4,8 @@
 2. Run the source model at the ends of the range and at sizes that break a guard. Sizes that cannot run become a
    step or a refusal.
 3. Convert the trace, and compare the graph with the source model at all those sizes.
-4. Where they differ, trace once more at the size that differed: that side of a branch may be right for both.
+4. Where they differ, trace again where the model pads, or at the size that differed: that side of a branch may be
+   right for both.
 5. Compare them on other values, and find the ties of each sample that is stored.
 """
 
@@ -17,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from enginesmith.export.checking.branches import find_violations
+from enginesmith.export.checking.branches import find_violations, trace_with_remainders
 from enginesmith.export.checking.checker import Checker, GraphMismatch
 from enginesmith.export.checking.comparison import Comparison
 from enginesmith.export.checking.empty_sides import check_empty_sides
@@ -67,15 +68,18 @@ class RangeCheck:
     def run(self) -> CheckedGraph:
         """As `check_range`, but raises `Narrowed` where that starts again."""
         self._calibrate()
-        first = self._plan.trace_sizes()
+        first = self._trace(self._plan.trace_sizes())
         try:
             return self._attempt(first)
         except GraphMismatch as mismatch:
             if mismatch.guard:
                 adopt_library_relation(mismatch.guard, self._reference, self._plan.names)
-            if (second := self._plan.trace_sizes(mismatch.retry)) != first:
+            with suppress(GraphMismatch, ExportError):
+                if padded := trace_with_remainders(first, self._reference, self._plan.names):
+                    return self._attempt(padded)
+            if (second := self._plan.trace_sizes(mismatch.retry)) != first.sizes:
                 with suppress(GraphMismatch, ExportError):
-                    return self._attempt(second)
+                    return self._attempt(self._trace(second))
             raise mismatch.error from None
 
     def _calibrate(self) -> None:
@@ -105,9 +109,8 @@ class RangeCheck:
                     raise narrowed from None
             raise
 
-    def _attempt(self, sizes: Sizes) -> CheckedGraph:
+    def _attempt(self, trace: Trace) -> CheckedGraph:
         plan = self._plan
-        trace = self._trace(sizes)
         adopt_required_relations(trace.guards(), self._reference, plan.names)
         plan.until_runnable(trace, lambda: list(plan.runs(plan.fixed())))
         try:

@@ -78,6 +78,10 @@ class GuardRecorder:
             self.empty_tests[source_lines.line_of(asker), asker.f_lasti] = None
         return bool(truth)
 
+    def has_tested(self, expression: Any) -> bool:
+        """Whether the model's own code has branched on this expression of PyTorch's symbols."""
+        return any(guard.is_branch and guard.condition.has(expression) for guard in self._recorded)
+
     def _expression(self, symbol: str) -> Any:
         relation = self._relations.get(symbol) or Relation(terms={symbol: 1})
         return relation.of({each: sympy.Symbol(each, integer=True) for each in relation.terms})

@@ -20,6 +20,8 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false, statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from enginesmith.export.checking.guards import is_remainder
+
 __all__ = [
     "TorchDispatchMode",
     "free_unbacked_symbols",
@@ -148,3 +150,18 @@ def deciding_with(decide: Callable[[Any, Sequence[Any]], bool | None]) -> Abstra
         return bool(original(self))
 
     return mock.patch.object(torch.SymBool, "__bool__", truth)
+
+
+def wrapping_complements(was_tested: Callable[[Any], bool]) -> AbstractContextManager[object]:
+    """Trace `m - n % m` as `(m - n % m) % m`, where the model tested that remainder and found one.
+
+    The two are equal there. Where there is no remainder and the model skips its padding, the second pads nothing too.
+    """
+    original: Any = torch.SymInt.__rsub__
+
+    def subtract(self: torch.SymInt, other: Any) -> Any:
+        difference, remainder = original(self, other), self.node.expr
+        is_complement = isinstance(other, int) and is_remainder(remainder) and remainder.args[1] == other
+        return difference % other if is_complement and self.node.hint and was_tested(remainder) else difference
+
+    return mock.patch.object(torch.SymInt, "__rsub__", subtract)

@@ -35,9 +35,11 @@ def to_array(tensor: torch.Tensor, what: str) -> Array:
 class Arguments:
     """The arguments of `forward`. Tensors are inputs, wherever they are nested; the rest are constants."""
 
-    def __init__(self, module: torch.nn.Module, example: tuple[Any, ...]) -> None:
+    def __init__(self, module: torch.nn.Module, example: tuple[Any, ...], keywords: Sequence[str] = ()) -> None:
+        """The last items of a frame go by the names in `keywords`."""
         self._example = example
-        self._parameters = _parameter_names(module, len(example))
+        self._keywords = keywords
+        self._parameters = [*_parameter_names(module, len(example) - len(keywords)), *keywords]
         self.names = list(self.leaves(example))
         """One for each position that a flag can name, constants included."""
         self.constants = {name: leaf for name, leaf in self.leaves(example).items() if not torch.is_tensor(leaf)}
@@ -69,10 +71,15 @@ class Arguments:
                 )
         return {name: to_array(leaf, f"input {name}") for name, leaf in leaves.items() if name not in self.constants}
 
-    def build(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
-        """The example's arguments, with `tensors` in the place of its own."""
+    def call(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Any:
+        """Call with the example's arguments, and `tensors` in the place of its own."""
         remaining = iter(tensors)
-        return [_replace_tensors(argument, remaining) for argument in self._example]
+        return call_with(module, [_replace_tensors(argument, remaining) for argument in self._example], self._keywords)
+
+
+def call_with(module: torch.nn.Module, frame: Sequence[Any], keywords: Sequence[str]) -> Any:
+    count = len(frame) - len(keywords)
+    return module(*frame[:count], **dict(zip(keywords, frame[count:], strict=True)))
 
 
 def widened(frame: tuple[Any, ...]) -> tuple[Any, ...]:

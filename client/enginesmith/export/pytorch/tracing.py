@@ -91,8 +91,13 @@ class FlatModel(torch.nn.Module):
             for number, each in enumerate(tensors)
         ]
         noise = GivenNoise(given[-count:]) if (count := self.source.noise_count) else nullcontext()
-        with exportable_layers(), noise, private.deciding_with(self.recorder.assume_some_rows):
-            result = self.model(*self.source.arguments.build(given))
+        with (
+            exportable_layers(),
+            noise,
+            private.deciding_with(self.recorder.assume_some_rows),
+            private.wrapping_complements(self.recorder.has_tested),
+        ):
+            result = self.source.arguments.call(self.model, given)
         outputs, _ = flatten_outputs(result, self.source.extension.unwrap)
         outputs |= self.source.extension.hidden_outputs()
         self.outputs.record(outputs)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,14 @@ import torch
 from enginesmith.export.pytorch import private
 from enginesmith.export.pytorch.caches import exportable_caches
 from enginesmith.export.pytorch.experts import EXPERTS_NOTICE, has_experts
-from enginesmith.export.pytorch.tensors import widened
+from enginesmith.export.pytorch.tensors import call_with, widened
 from enginesmith.export.ranges.grammar import DynamicDim, parse_dynamic_dim
 from enginesmith.flags import listed
 from enginesmith.user_code import reporting_errors, running_file
 from enginesmith_shared.errors import InputError
 
+_Frame = tuple[tuple[Any, ...], Mapping[str, Any]]
+"""The arguments that go by position, and those that go by name."""
 _HINT, _CODE = "mend the model file and prepare again", "model_file_error"
 _users_code = partial(reporting_errors, hint=_HINT, code=_CODE)
 _CONTRACT = "define get_fwd_args(), and either get_model() or a class Model with an optional get_init_args()"
@@ -34,6 +37,8 @@ class ModelFile:
     frames: list[tuple[Any, ...]]
     """The arguments of `forward`, for each frame."""
     held_out: list[tuple[Any, ...]]
+    keywords: list[str]
+    """The names of each frame's last arguments, which `forward` takes only by name."""
     dynamic_dims: list[DynamicDim]
     notices: list[str]
 
@@ -52,18 +57,26 @@ def open_model_file(path: Path) -> Iterator[ModelFile]:
         dims, module = _dynamic_dims(path, names), _make_module(path, names)
         notices = [*_widen_bfloat16(module), *[EXPERTS_NOTICE] * has_experts(module)]
 
-        def run(frame: tuple[Any, ...]) -> None:
-            with _users_code("running the model on a frame with a cache"), torch.no_grad():
-                module(*frame)
-
-        def frames_of(function: str) -> list[tuple[Any, ...]]:
+        def frames_of(function: str) -> list[_Frame]:
             if function not in names:
                 return []
             with _users_code(f"{function}() in {path}"):
                 frames = names[function]()
-            return [exportable_caches(widened(frame), run) for frame in _as_frames(frames, module, function)]
+            return _as_frames(frames, module, function)
 
-        yield ModelFile(module, frames_of("get_fwd_args"), frames_of("get_eval_args"), dims, notices)
+        frames, held_out = frames_of("get_fwd_args"), frames_of("get_eval_args")
+        keywords = list(frames[0][1])
+
+        def run(frame: tuple[Any, ...]) -> None:
+            with _users_code("running the model on a frame with a cache"), torch.no_grad():
+                call_with(module, frame, keywords)
+
+        def flat(args: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[Any, ...]:
+            if set(named) != set(keywords):
+                raise InputError("a frame has other keywords than the example", "give every frame the same arguments")
+            return exportable_caches(widened((*args, *map(named.get, keywords))), run)
+
+        yield ModelFile(module, list(starmap(flat, frames)), list(starmap(flat, held_out)), keywords, dims, notices)
 
 
 def _dynamic_dims(path: Path, names: Mapping[str, Any]) -> list[DynamicDim]:
@@ -128,7 +141,7 @@ def _make_module(path: Path, names: Mapping[str, Any]) -> torch.nn.Module:
     return module
 
 
-def _as_frames(value: object, module: torch.nn.Module, function: str) -> list[tuple[Any, ...]]:
+def _as_frames(value: object, module: torch.nn.Module, function: str) -> list[_Frame]:
     if isinstance(value, list) and all(isinstance(frame, tuple | list | Mapping) for frame in value):
         if not value:
             raise InputError(f"{function}() gave an empty list", "return a tuple of tensors, or a list of such tuples")
@@ -136,18 +149,17 @@ def _as_frames(value: object, module: torch.nn.Module, function: str) -> list[tu
     return [_as_arguments(value, module, function)]
 
 
-def _as_arguments(frame: object, module: torch.nn.Module, function: str) -> tuple[Any, ...]:
+def _as_arguments(frame: object, module: torch.nn.Module, function: str) -> _Frame:
     if isinstance(frame, torch.Tensor):
-        return (frame,)
+        return (frame,), {}
     if isinstance(frame, tuple | list):
-        return tuple(frame)
+        return tuple(frame), {}
     if isinstance(frame, Mapping):
         with _users_code(f"passing the dict from {function}() to forward()"):
             bound = inspect.signature(module.forward).bind(**frame)
         bound.apply_defaults()
-        if frame.keys().isdisjoint(bound.kwargs):
-            return bound.args
+        return bound.args, {name: value for name, value in bound.kwargs.items() if name in frame}
     raise InputError(
         f"{function}() gave a {type(frame).__name__}",
-        "return a tuple of forward()'s positional arguments, or a list of such tuples",
+        "return a tuple of forward()'s positional arguments or a dict of its keywords, or a list of those",
     )

@@ -39,7 +39,7 @@ class TorchSource(Source):
         self._own_dims = file.dynamic_dims
         self._noise_count = 0
         self._module = file.module
-        self._arguments = Arguments(file.module, file.frames[0])
+        self._arguments = Arguments(file.module, file.frames[0], file.keywords)
         self.positions = list(self._arguments.names)
         labels = [EXAMPLE, *(f"frame {number}" for number in range(1, len(file.frames)))]
         self.frames = [
@@ -100,7 +100,7 @@ class TorchSource(Source):
                 warnings.catch_warnings(),
             ):
                 warnings.simplefilter("ignore")  # probes at the edges provoke them
-                result = self._module(*self._arguments.build(tensors))
+                result = self._arguments.call(self._module, tensors)
                 outputs, self._left_out = flatten_outputs(result, self._hooks.unwrap)
         except EnginesmithError:
             raise
