@@ -18,7 +18,8 @@ find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(ZLIB REQUIRED)
 
 add_library(enginesmith_runtime STATIC
-    src/bundle.cpp src/engine.cpp src/inputs.cpp src/manifest.cpp src/signature.cpp src/types.cpp)
+    src/bundle.cpp src/capacities.cpp src/engine.cpp src/inputs.cpp src/manifest.cpp src/session.cpp src/signature.cpp
+    src/types.cpp)
 add_library(enginesmith::runtime ALIAS enginesmith_runtime)
 set_target_properties(enginesmith_runtime PROPERTIES EXPORT_NAME runtime POSITION_INDEPENDENT_CODE ON)
 target_compile_features(enginesmith_runtime PUBLIC cxx_std_17)

@@ -93,8 +93,7 @@ class State:
             for axis, size in zip(spec.shape, feeds[spec.name].shape, strict=False)
             if isinstance(axis, str)
         }
-        sizes = signature.following(dict.fromkeys(signature.profiles[0], 0) | given) | given
-        shapes, zeros = signature.shapes_for(sizes), {}
+        shapes, zeros = signature.shapes_for(dict.fromkeys(signature.profiles[0], 0) | given), {}
         for index, spec in enumerate(signature.inputs):
             if spec.name in feeds:
                 continue

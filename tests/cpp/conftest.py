@@ -58,10 +58,11 @@ def _build_stand_in(prefix):
         shutil.copytree(source / "include", prefix / "include", dirs_exist_ok=True)
         library.parent.mkdir(exist_ok=True)
         flags = ["-std=c++17", "-shared", "-fPIC", f"-I{prefix}/include", *SANITIZERS]
-        call(need("c++"), *flags, source / "device.cpp", "-o", library)
-        plugins = library.with_name("libnvinfer_plugin.so")
-        plugins.unlink(missing_ok=True)
-        plugins.symlink_to(library.name)
+        (whole := prefix / "whole.cpp").write_text("".join(f'#include "{each}"\n' for each in source.glob("*.cpp")))
+        call(need("c++"), *flags, "-Wl,-soname,libcuda.so.1", whole, "-o", library)  # so it is the driver too
+        for name in ("libnvinfer_plugin.so", "libcuda.so.1"):
+            library.with_name(name).unlink(missing_ok=True)
+            library.with_name(name).symlink_to(library.name)
     return prefix
 
 

@@ -94,12 +94,31 @@ class NativeEngine:
         self.call("output", _id(output), self._file)
         return np.load(self._file)
 
-    def run(self, *arrays):
+    def run(self, *arrays, state=()):
         for index, array in enumerate(arrays):
             self.set_data(index, array)
             self.set_shape(index, array.shape)
-        self.call("run")
+        self.call("run", *state)
         return {name: self.output(name) for name in self.call("outputs")}
+
+    def enqueue(self, *arrays, state=(), offset=0, gpu=1):
+        for index, array in enumerate(arrays):
+            np.save(self._file, array)
+            self.call("device-data", _id(index), self._file, offset, gpu)
+            self.set_shape(index, array.shape)
+        self.call("enqueue", *state)
+
+    def set_state(self, state, tensor, array):
+        np.save(self._file, array)
+        self.call("set", state, _id(tensor), self._file)
+
+    def get_state(self, state, tensor):
+        self.call("get", state, _id(tensor), self._file)
+        return np.load(self._file)
+
+    def count(self, *what):
+        """How often each has happened on the stand-in since it was last asked."""
+        return [int(each) for each in self.call("count", *what)]
 
 
 def _id(tensor):

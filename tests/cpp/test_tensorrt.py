@@ -1,4 +1,4 @@
-"""The real TensorRT backend, over the stand-in for the device in stand_in/device.cpp."""
+"""The real TensorRT backend, over the stand-in for the device in stand_in/."""
 
 import numpy as np
 import pytest
@@ -15,19 +15,20 @@ INPUTS = [takes("points", "float32", "N", 4), REPEATS]
 OUTPUTS = [gives("tiled"), gives("positive"), gives("profile", "int32")]
 PROFILES = [profile(N=(0, 8)), profile(N=(9, 64))]
 LOADING = [
-    "cudaDeviceGetAttribute", "cudaStreamCreateWithFlags", "createInferRuntime", "initLibNvInferPlugins",
-    "deserializeCudaEngine", "createExecutionContext",
+    "cudaDeviceGetAttribute", "cuInit", "cuDevicePrimaryCtxRetain", "cudaStreamCreateWithFlags",
+    "cudaEventCreateWithFlags", "createInferRuntime", "initLibNvInferPlugins", "deserializeCudaEngine",
+    "createExecutionContext",
 ]  # fmt: skip
 RUNNING = [
-    "cudaGetDevice", "cudaSetDevice", "setOptimizationProfileAsync", "setInputShape", "cudaMallocHost", "cudaMalloc",
+    "cuCtxPushCurrent_v2", "setOptimizationProfileAsync", "setInputShape", "cudaMallocHost", "cudaMalloc",
     "setTensorAddress", "cudaMemcpyAsync", "inferShapes", "setOutputAllocator", "enqueueV3", "notifyShape",
-    "cudaStreamSynchronize",
+    "cudaEventRecord", "cudaEventSynchronize",
 ]  # fmt: skip
 
 
 def plan_bundle(folder, inputs=INPUTS, outputs=OUTPUTS, **built_by):
     built_by = ORIN.model_copy(update=built_by)
-    return packed(folder, b"stand-in plan", inputs, outputs, built_by=built_by, profiles=PROFILES)
+    return packed(folder, b"tiling", inputs, outputs, built_by=built_by, profiles=PROFILES)
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +76,7 @@ def test_every_failure_is_a_status_and_the_next_run_is_right(native, tmp_path, c
     if call in RUNNING:
         assert_runs(native, 2, 1)
     native.call("setenv", "STAND_IN_FAILS", call)
-    cause = {"notifyShape": "report the shape of positive", "cudaStreamSynchronize": "running the engine"}
+    cause = {"notifyShape": "report the shape of positive", "cudaEventSynchronize": "running the engine"}
     with pytest.raises(Refusal, match=f"ERROR_EXECUTION_FAILED: .*{cause.get(call, call)}"):
         assert_runs(native, 40, 2)
     with pytest.raises(Refusal, match="there are no outputs"):
@@ -114,3 +115,73 @@ def test_one_tensorrt_never_stands_in_for_the_other(native, tmp_path):
     with pytest.raises(Refusal, match="ERROR_MISSING_BACKEND: the engine needs the rtx backend") as refused:
         native.call("load")
     assert "-DENGINESMITH_WITH_TENSORRT_RTX=ON" in refused.value.hint
+
+
+def test_an_engine_on_gpu_1_makes_no_context_on_gpu_0_and_leaves_none_current(native, tmp_path):
+    native.count("contexts-on-gpu-0")
+    assert_runs(native.open(plan_bundle(tmp_path / "first"), 1), 9, 2)
+    native.open(plan_bundle(tmp_path / "second"), 1)  # which frees the first
+    assert native.count("contexts-on-gpu-0", "current-contexts") == [0, 0]
+
+
+def test_a_runtime_that_could_not_start_is_neither_used_nor_destroyed(native, tmp_path):
+    native.call("setenv", "STAND_IN_FAILS", "CUDA")
+    with pytest.raises(Refusal, match=r"ERROR_INCOMPATIBLE_ENGINE: TensorRT cannot start: .*error: 35") as refused:
+        native.open(plan_bundle(tmp_path), 1).call("load")
+    assert "r580" in refused.value.hint
+
+
+@pytest.mark.parametrize("device", ["Orin", "Orin (8 SMs, 8 GB)", "Orin (16 SMs, 64 GB)"])
+def test_a_plan_from_another_model_of_gpu_warns(native, tmp_path, device):
+    native.open(plan_bundle(tmp_path, device=device), 1).call("load")
+    assert " ".join(native.call("warnings")).endswith("--device 'Orin (8 SMs, 8 GB)'") == ("64" in device)
+
+
+@pytest.mark.parametrize("offset", [0, 4], ids=["aligned", "misaligned"])
+def test_device_memory_goes_in_and_out(native, tmp_path, offset):
+    points = np.random.default_rng(0).standard_normal((9, 4), np.float32)
+    native.open(plan_bundle(tmp_path), 1)
+    buffers = {name: native.call("device-buffer", name, 2 * points.nbytes, offset) for name in ("tiled", "positive")}
+    native.set_data("repeats", np.array([2]))
+    native.enqueue(points, offset=offset)
+    native.call("finish")
+    assert all(native.call("where", name)[:2] == ["device", *address] for name, address in buffers.items())
+    np.testing.assert_array_equal(native.output("tiled"), np.tile(points, (2, 1)))
+    np.testing.assert_array_equal(native.output("positive"), points[points > 0])
+
+
+def test_an_output_on_the_device_can_feed_the_next_run(native, tmp_path):
+    points = np.random.default_rng(0).standard_normal((2, 4), np.float32)
+    native.open(plan_bundle(tmp_path), 1).set_data("repeats", np.array([2]))
+    native.enqueue(points)
+    for rows in (4, 8, 16):
+        native.call("finish")
+        native.call("feed-back", "tiled", "points")
+        native.set_shape("points", (rows, 4))
+        native.call("enqueue")
+    native.call("finish")
+    np.testing.assert_array_equal(native.output("tiled"), np.tile(points, (16, 1)))
+
+
+def test_misuse_of_device_memory_is_a_status(native, tmp_path):
+    points = np.ones((9, 4), np.float32)
+    native.open(plan_bundle(tmp_path), 1)
+    with pytest.raises(Refusal, match=r"input 1 \(repeats\) sets a shape"):
+        native.enqueue(points, np.array([2]))
+    native.set_data("repeats", np.array([2]))
+    with pytest.raises(Refusal, match="the memory given for points is not on GPU 1"):
+        native.enqueue(points, gpu=0)
+    with pytest.raises(Refusal, match="no run is queued"):
+        native.call("finish")
+    native.call("device-buffer", "tiled", 287, 0)
+    with pytest.raises(Refusal, match=r"ERROR_INVALID_SHAPE: output tiled is \[18, 4\] and needs 288 bytes"):
+        native.enqueue(points)
+    native.enqueue(points[:8])
+    with pytest.raises(Refusal, match="a run is still queued"):
+        native.call("run")
+    native.call("finish")
+    native.call("feed-back", "tiled", "points")
+    native.set_shape("points", (16, 4))
+    with pytest.raises(Refusal, match="the buffer for tiled overlaps an input"):
+        native.call("enqueue")
+    native.enqueue(points[:8])  # the next open ends an engine with a run in flight

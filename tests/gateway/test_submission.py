@@ -32,7 +32,7 @@ def test_a_queued_job_shows_its_ranges_tuned_for_its_npz(service, worker, tmp_pa
     job = ok(response)
     assert (response.status_code, response.headers["location"]) == (201, f"/v1/jobs/{job['id']}")
     assert [each["name"] for each in job["inputs"]] == ["points", "gains"]
-    assert job["inputs"][0]["dims"][0] == {"min": 1, "opt": 20, "max": 64, "symbol": "N", "step": None}
+    assert job["inputs"][0]["dims"][0] == {"min": 1, "opt": 20, "max": 64, "symbol": "N", "step": None, "follows": None}
 
 
 @on_both_databases

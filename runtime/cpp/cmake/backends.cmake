@@ -55,10 +55,11 @@ if(ENGINESMITH_WITH_${product})
     endif()
     if(ENGINESMITH_${product}_LIBRARY AND ENGINESMITH_${product}_INCLUDE_DIR AND TARGET CUDA::cudart
             AND (backend STREQUAL "rtx" OR ENGINESMITH_TENSORRT_PLUGIN_LIBRARY))
-        target_sources(enginesmith_runtime PRIVATE src/tensorrt/backend.cpp src/tensorrt/compatibility.cpp)
+        target_sources(enginesmith_runtime PRIVATE
+            src/tensorrt/backend.cpp src/tensorrt/compatibility.cpp src/tensorrt/context.cpp)
         target_include_directories(enginesmith_runtime SYSTEM PRIVATE "${ENGINESMITH_${product}_INCLUDE_DIR}")
         target_compile_definitions(enginesmith_runtime PRIVATE ENGINESMITH_TENSORRT_BACKEND="${backend}")
-        target_link_libraries(enginesmith_runtime PRIVATE "${ENGINESMITH_${product}_LIBRARY}" CUDA::cudart)
+        target_link_libraries(enginesmith_runtime PRIVATE "${ENGINESMITH_${product}_LIBRARY}" CUDA::cudart ${CMAKE_DL_LIBS})
         if(backend STREQUAL "tensorrt")
             target_link_libraries(enginesmith_runtime PRIVATE "${ENGINESMITH_TENSORRT_PLUGIN_LIBRARY}")
         endif()

@@ -1,27 +1,12 @@
 #include "enginesmith/engine.h"
 
-#include "backend.h"
-#include "bundle.h"
+#include <algorithm>
+
 #include "error.h"
-#include "inputs.h"
-#include "types.h"
+#include "session.h"
 
 namespace enginesmith {
 namespace {
-
-std::unique_ptr<Backend> loadBackend(const Manifest& manifest, [[maybe_unused]] const Options& options,
-                                     [[maybe_unused]] const Unpack& unpack) {
-    const std::string& backend = manifest.builtBy.backend;
-#ifdef ENGINESMITH_ONNXRUNTIME_LIBRARY
-    if (backend == "cpu") return loadOnnxRuntime(manifest, options, unpack);
-#endif
-#ifdef ENGINESMITH_TENSORRT_BACKEND
-    if (backend == ENGINESMITH_TENSORRT_BACKEND) return loadTensorRt(manifest, options, unpack);
-#endif
-    const char* option = backend == "cpu" ? "ONNXRUNTIME" : backend == "rtx" ? "TENSORRT_RTX" : "TENSORRT";
-    fail(ERROR_MISSING_BACKEND, concat("the engine needs the ", backend, " backend, which this program lacks"),
-         concat("configure it with -DENGINESMITH_WITH_", option, "=ON and build it again"));
-}
 
 template <typename Spec>
 std::size_t indexOf(const std::vector<Spec>& specs, const TensorId& id, const char* kind) {
@@ -42,139 +27,182 @@ std::vector<TensorInfo> describe(const std::vector<Spec>& specs) {
     return tensors;
 }
 
-std::string fillIn(std::string text, std::int64_t count, std::int64_t limit) {
-    for (const auto& [key, value] : {std::pair<std::string, std::int64_t>{"{count}", count}, {"{limit}", limit}}) {
-        for (std::size_t at; (at = text.find(key)) != std::string::npos;) text.replace(at, key.size(), concat(value));
+// An input that is state also goes by the name of its output.
+std::size_t inputOf(const Signature& signature, const TensorId& id) {
+    const auto isNamed = [&](const auto& spec) { return !id.index && spec.name == id.name; };
+    if (std::none_of(signature.inputs.begin(), signature.inputs.end(), isNamed)) {
+        for (const StateLink& link : signature.state) {
+            if (isNamed(signature.outputs[link.output])) return link.input;
+        }
     }
-    return text;
+    return indexOf(signature.inputs, id, "input");
 }
 
-void enforce(const Check& check, const TensorView& result) {
-    const std::int64_t count = integerAt(result, 0);
-    const std::int64_t limit = integerAt(result, 1);
-    if (count > limit) fail(check.code, fillIn(check.message, count, limit), fillIn(check.hint, count, limit));
+Session& idleSession(const std::shared_ptr<Session>& session) {
+    if (!session) fail(ERROR_INVALID_INPUT, "the state has not been started", "pass it to Engine::start first");
+    session->requireFinished();
+    return *session;
 }
 
-void dropPadding(TensorView& output, const std::string& name, std::int64_t rows) {
-    const std::int64_t room = output.shape.rank() ? output.shape[0] : -1;
-    if (rows < 0 || rows > room) {
-        fail(ERROR_CAPACITY_EXCEEDED, concat("output ", name, " has ", rows, " rows, and room for ", room),
-             "prepare again with --worst-case-capacity");
+std::size_t linkOf(const Signature& signature, const TensorId& id) {
+    const std::size_t input = inputOf(signature, id);
+    for (std::size_t link = 0; link < signature.state.size(); ++link) {
+        if (signature.state[link].input == input) return link;
     }
-    output.shape[0] = rows;
+    fail(ERROR_INVALID_INPUT, signature.label(input) + " is not state", "give it to the engine with setInputData");
 }
 
 }  // namespace
 
-struct Engine::State {
-    State(const std::string& path, Options chosen) : bundle(path), options(std::move(chosen)) {}
+// The tensors go before the session that they came from.
+State& State::operator=(State&& other) noexcept {
+    held_ = std::move(other.held_);
+    session_ = std::move(other.session_);
+    return *this;
+}
 
-    void load() {
-        if (backend) return;
-        std::optional<TemporaryFolder> folder;
-        backend = loadBackend(bundle.manifest(), options, [&] {
-            bundle.check(folder.emplace().path());
-            return folder->path() + "/" + bundle.manifest().engine;
-        });
-    }
+Status State::set(const TensorId& tensor, const TensorView& value) {
+    return guarded([&] {
+        const Signature& signature = idleSession(session_).signature;
+        const std::size_t link = linkOf(signature, tensor), input = signature.state[link].input;
+        Inputs checked(signature);
+        checked.setShape(input, value.shape);
+        checked.setData(input, value.type, value.bytes, value.byteSize(), value.onDevice);
+        held_->initial[link] = held_->current[link] = session_->copyToHost(checked.converted(input));
+    });
+}
 
-    void run() {
-        hasOutputs = false;
-        const std::size_t profile = inputs.check();
-        load();
-        backend->run(inputs.tensors(), profile, fetched);
-        for (const Check& check : signature.checks) enforce(check, fetched[check.source]);
-        for (std::size_t index = 0; index < outputs.size(); ++index) {
-            const OutputSpec& spec = signature.outputs[index];
-            outputs[index] = fetched[spec.source];
-            if (spec.rowsFrom) dropPadding(outputs[index], spec.name, integerAt(fetched[*spec.rowsFrom], 0));
-        }
-        hasOutputs = true;
-    }
+Status State::get(const TensorId& tensor, TensorView& view) {
+    return guarded([&] {
+        view = {DataType::FLOAT32, Shape::make(0), nullptr};
+        const std::size_t link = linkOf(idleSession(session_).signature, tensor);
+        if (!held_->current[link]) fail(ERROR_INVALID_INPUT, "the state has no value yet", "set one, or run first");
+        view = (held_->copies[link] = session_->copyToHost(held_->current[link]->view)).view;
+    });
+}
 
-    Bundle bundle;
-    Options options;
-    const Signature& signature = bundle.manifest().signature;
-    Inputs inputs{signature};
-    std::unique_ptr<Backend> backend;
-    std::vector<TensorView> fetched = std::vector<TensorView>(signature.fetched.size());
-    std::vector<TensorView> outputs = std::vector<TensorView>(signature.outputs.size());
-    bool hasOutputs = false;
-};
+Status State::reset() {
+    return guarded([&] {
+        idleSession(session_);
+        held_->current = held_->initial;
+    });
+}
 
 Engine::Engine() = default;
 Engine::~Engine() = default;
 Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;
 
-Engine::State& Engine::state() const {
-    if (!state_) fail(ERROR_INVALID_INPUT, "no bundle is open", "call open first, and check its status");
-    return *state_;
+Session& Engine::session() const {
+    if (!session_) fail(ERROR_INVALID_INPUT, "no bundle is open", "call open first, and check its status");
+    return *session_;
+}
+
+const std::shared_ptr<Held>& Engine::heldBy(const State& state) const {
+    if (state.session_.get() != &session()) {
+        session().requireFinished();
+        session().forgetOutputs();
+        fail(ERROR_INVALID_INPUT, "the state was not started on this bundle", "pass it to this engine's start first");
+    }
+    return state.held_;
 }
 
 Status Engine::open(const std::string& bundle, const Options& options) {
     return guarded([&] {
-        state_.reset();
+        session_.reset();
         if (options.threads < 0) {
             fail(ERROR_INVALID_INPUT, concat("threads is ", options.threads),
                  "pass 1 or more, or 0 for one thread for each core");
         }
-        auto opened = std::make_unique<State>(bundle, options);
-        if (opened->bundle.manifest().builtBy.backend == "cpu") {
-            // Loading checks the hashes too, which saves reading the bundle twice.
-            const Status loaded = guarded([&] { opened->load(); });
-            if (loaded != ERROR_MISSING_BACKEND) rethrow(loaded);
-        }
-        if (!opened->backend) opened->bundle.check();
-        state_ = std::move(opened);
+        session_ = std::make_shared<Session>(bundle, options);
     });
 }
 
 Status Engine::load() {
-    return guarded([&] { state().load(); });
+    return guarded([&] { session().load(); });
 }
 
 std::vector<TensorInfo> Engine::inputs() const {
-    return state_ ? describe(state_->signature.inputs) : std::vector<TensorInfo>{};
+    return session_ ? describe(session_->signature.inputs) : std::vector<TensorInfo>{};
 }
 
 std::vector<TensorInfo> Engine::outputs() const {
-    return state_ ? describe(state_->signature.outputs) : std::vector<TensorInfo>{};
+    return session_ ? describe(session_->signature.outputs) : std::vector<TensorInfo>{};
 }
 
-std::size_t Engine::profileCount() const { return state_ ? state_->signature.profileCount : 0; }
+std::size_t Engine::profileCount() const { return session_ ? session_->signature.profileCount : 0; }
 
 Status Engine::getInputDimsRange(const TensorId& input, std::vector<DimRange>& ranges,
                                  std::optional<std::size_t> profile) const {
     return guarded([&] {
         ranges.clear();
-        const Signature& signature = state().signature;
-        ranges = signature.dimsRange(indexOf(signature.inputs, input, "input"), profile);
+        const Signature& signature = session().signature;
+        ranges = signature.dimsRange(inputOf(signature, input), profile);
     });
 }
 
 Status Engine::setInputShape(const TensorId& input, const Shape& shape) {
-    return guarded([&] { state().inputs.setShape(indexOf(state().signature.inputs, input, "input"), shape); });
+    return guarded([&] { session().inputs.setShape(inputOf(session().signature, input), shape); });
 }
 
 Status Engine::setInputData(const TensorId& input, DataType type, const void* data, std::size_t byteSize) {
+    return guarded([&] { session().inputs.setData(inputOf(session().signature, input), type, data, byteSize, false); });
+}
+
+Status Engine::setInputDeviceData(const TensorId& input, DataType type, const void* data, std::size_t byteSize) {
+    return guarded([&] { session().inputs.setData(inputOf(session().signature, input), type, data, byteSize, true); });
+}
+
+Status Engine::setOutputDeviceBuffer(const TensorId& output, void* data, std::size_t byteSize) {
     return guarded(
-        [&] { state().inputs.setData(indexOf(state().signature.inputs, input, "input"), type, data, byteSize); });
+        [&] { session().setOutputBuffer(indexOf(session().signature.outputs, output, "output"), data, byteSize); });
+}
+
+Status Engine::start(State& state) {
+    return guarded([&] {
+        const std::size_t links = session().signature.state.size();
+        if (!links) fail(ERROR_INVALID_INPUT, "the engine keeps no state between calls", "call run with no state");
+        session().load();
+        const std::vector<std::optional<Value>> unset(links);
+        state.held_ = std::make_shared<Held>(Held{unset, unset, std::vector<Value>(links)});
+        state.session_ = session_;
+    });
 }
 
 Status Engine::run() {
-    return guarded([&] { state().run(); });
+    const Status queued = guarded([&] { session().enqueue(nullptr, std::nullopt); });
+    return queued.ok() ? finish() : queued;
 }
+
+Status Engine::run(State& state) {
+    const Status queued = guarded([&] { session().enqueue(heldBy(state), std::nullopt); });
+    return queued.ok() ? finish() : queued;
+}
+
+Status Engine::enqueue(void* stream) {
+    return guarded([&] { session().enqueue(nullptr, stream); });
+}
+
+Status Engine::enqueue(State& state, void* stream) {
+    return guarded([&] { session().enqueue(heldBy(state), stream); });
+}
+
+Status Engine::finish() {
+    return guarded([&] { session().finish(); });
+}
+
+bool Engine::reran() const { return session_ && session_->reran; }
+
+Status Engine::acceptPartial() {
+    return guarded([&] { session().acceptPartial(); });
+}
+
+bool Engine::truncated() const { return session_ && session_->truncated; }
 
 Status Engine::getOutput(const TensorId& output, TensorView& view) const {
     return guarded([&] {
         view = {DataType::FLOAT32, Shape::make(0), nullptr};
-        const std::size_t index = indexOf(state().signature.outputs, output, "output");
-        if (!state().hasOutputs) {
-            fail(ERROR_INVALID_INPUT, "there are no outputs: the last run failed, or there was none",
-                 "call run first, and check its status");
-        }
-        view = state().outputs[index];
+        view = session().output(indexOf(session().signature.outputs, output, "output"));
     });
 }
 

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <vector>
 
 #include "signature.h"
+#include "types.h"
 
 namespace enginesmith {
 
@@ -14,11 +16,13 @@ public:
 
     // Each keeps its refusal, for `check` to throw again until a good value replaces it.
     void setShape(std::size_t input, const Shape& shape);
-    void setData(std::size_t input, DataType type, const void* data, std::size_t byteSize);
+    void setData(std::size_t input, DataType type, const void* data, std::size_t byteSize, bool onDevice);
 
-    // Makes `tensors` ready for a run, and returns the profile that takes them.
-    std::size_t check();
-    const std::vector<TensorView>& tensors() const { return tensors_; }
+    // Fills `tensors` for a run, and returns the profile that takes them. With `state`, which has an entry for each
+    // link, the state's inputs come from there, and are zeros where it has no value.
+    std::size_t check(std::vector<TensorView>& tensors, const std::vector<std::optional<Value>>* state);
+    // One input whose shape and data were taken, in the engine's type.
+    const TensorView& converted(std::size_t input);
 
 private:
     struct Given {
@@ -30,11 +34,12 @@ private:
         std::vector<std::byte> narrowed;
     };
 
-    void takeData(std::size_t input);
+    void addZeros(std::vector<TensorView>& tensors, const std::vector<bool>& lacking);
 
     const Signature& signature_;
     std::vector<Given> given_;
     std::vector<TensorView> tensors_;
+    std::vector<Value> zeros_;
 };
 
 }  // namespace enginesmith

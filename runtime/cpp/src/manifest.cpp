@@ -9,9 +9,9 @@
 namespace enginesmith {
 namespace {
 
-using Json = nlohmann::json;
+using Json = nlohmann::ordered_json;  // messages list a relation's terms as they were written
 
-constexpr std::int64_t FORMAT_VERSION = 1;
+constexpr std::int64_t FORMAT_VERSION = 2;
 constexpr std::int64_t MAX_SIZE = INT32_MAX;
 
 // A JSON value that knows its place, so that a wrong one can be named.
@@ -67,6 +67,17 @@ public:
         const auto number = value_->get<std::int64_t>();
         require(min <= number && number <= max, concat(number, " is outside ", min, "..", max));
         return number;
+    }
+
+    double number() const {
+        require(value_->is_number(), "expected a number");
+        return value_->get<double>();
+    }
+
+    // The items of a list that may be absent.
+    std::vector<Field> list(const std::string& key) const {
+        const std::optional<Field> field = find(key);
+        return field ? field->items() : std::vector<Field>{};
     }
 
     std::vector<std::int64_t> integers() const {
@@ -165,22 +176,74 @@ Check readCheck(const Field& field, Signature& signature) {
     return {fetch(field["output"], signature), code, field["message"].text(), field["hint"].text()};
 }
 
+template <typename Named>
+std::size_t positionOf(const std::string& name, const std::vector<Named>& among, const Field& where) {
+    const auto found = std::find_if(among.begin(), among.end(), [&](const Named& each) { return each.name == name; });
+    where.require(found != among.end(), "it names " + name + ", which the signature lacks");
+    return static_cast<std::size_t>(found - among.begin());
+}
+
+void readRelations(const Field& relations, Signature& signature) {
+    for (const std::string& name : relations.keys()) {
+        const Field field = relations[name], terms = field["terms"];
+        Relation relation{positionOf(name, signature.symbols, field), {}, 0};
+        if (const auto constant = field.find("constant")) relation.constant = constant->integer(-MAX_SIZE, MAX_SIZE);
+        for (const std::string& leader : terms.keys()) {
+            terms.require(!relations.find(leader), leader + " itself follows others");
+            relation.terms.emplace_back(positionOf(leader, signature.symbols, terms),
+                                        terms[leader].integer(1, MAX_SIZE));
+        }
+        terms.require(!relation.terms.empty(), "there are none");
+        signature.relations.push_back(relation);
+    }
+}
+
+Capacity readCapacity(const Field& field, const Signature& signature) {
+    const std::string output = field["check"].text();
+    const auto check = std::find_if(signature.checks.begin(), signature.checks.end(),
+                                    [&](const Check& each) { return signature.fetched[each.source] == output; });
+    field.require(check != signature.checks.end(), "each capacity must have a check");
+    Capacity capacity{field["input"].text(),
+                      static_cast<std::size_t>(check - signature.checks.begin()),
+                      field["opt"].integer(1),
+                      field["max"].integer(1, MAX_SIZE),
+                      std::nullopt,
+                      {}};
+    const auto symbol = field.find("symbol");
+    for (std::size_t index = 0; symbol && index < signature.symbols.size(); ++index) {
+        if (signature.symbols[index].name == symbol->text()) capacity.symbol = index;
+    }
+    for (const Field& line : field.list("lines")) {
+        const std::vector<Field> pair = line.items();
+        line.require(pair.size() == 2, "expected a slope and an intercept");
+        capacity.lines.emplace_back(pair[0].number(), pair[1].number());
+    }
+    return capacity;
+}
+
 Signature readSignature(const Field& root) {
     Signature signature;
     for (const Field& input : root["inputs"].items()) signature.inputs.push_back(readInput(input, signature.symbols));
     for (const Field& output : root["outputs"].items()) signature.outputs.push_back(readOutput(output, signature));
-    if (const auto checks = root.find("checks")) {
-        for (const Field& check : checks->items()) signature.checks.push_back(readCheck(check, signature));
-    }
+    for (const Field& check : root.list("checks")) signature.checks.push_back(readCheck(check, signature));
     readProfiles(root, signature);
+    if (const auto relations = root.find("relations")) readRelations(*relations, signature);
+    for (const Field& link : root.list("state")) {
+        signature.state.push_back({positionOf(link["input"].text(), signature.inputs, link),
+                                   positionOf(link["output"].text(), signature.outputs, link)});
+    }
+    for (const Field& each : root.list("capacities")) signature.capacities.push_back(readCapacity(each, signature));
+    std::stable_sort(signature.capacities.begin(), signature.capacities.end(),
+                     [](const Capacity& first, const Capacity& second) { return first.check < second.check; });
     return signature;
 }
 
 BuiltBy readBuiltBy(const Field& field) {
-    BuiltBy builtBy{field["backend"].text(), field["version"].text(), field["platform"].text(), {}};
+    BuiltBy builtBy{field["backend"].text(), field["version"].text(), field["platform"].text(), {}, {}};
     const std::string& backend = builtBy.backend;
     field.require(backend == "cpu" || backend == "tensorrt" || backend == "rtx", "unknown backend " + backend);
     if (const auto gpus = field.find("compute_capabilities")) builtBy.computeCapabilities = gpus->integers();
+    if (const auto device = field.find("device")) builtBy.device = device->text();
     return builtBy;
 }
 

@@ -17,6 +17,7 @@ struct BuiltBy {
     std::string version;
     std::string platform;
     std::vector<std::int64_t> computeCapabilities;
+    std::string device;  // the GPU that the builder used, if it used one
 };
 
 struct Member {

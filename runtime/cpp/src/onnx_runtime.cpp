@@ -55,10 +55,12 @@ const OrtApi& apiOf(const OrtApiBase& library) {
 class OnnxRuntime final : public Backend {
 public:
     OnnxRuntime(const OrtApiBase& library, const Manifest& manifest, int threads, const Unpack& unpack)
-        : api_(apiOf(library)) {
+        : api_(apiOf(library)),
+          visibleInputs_(manifest.signature.inputs.size()),
+          unread_(manifest.signature.capacities.size()) {
         for (const InputSpec& input : manifest.signature.inputs) inputNames_.push_back(input.name.c_str());
         for (const std::string& name : manifest.signature.fetched) outputNames_.push_back(name.c_str());
-        copies_.resize(outputNames_.size());
+        for (const Capacity& capacity : manifest.signature.capacities) inputNames_.push_back(capacity.input.c_str());
         const std::string path = unpack();
         const std::string failure = concat("ONNX Runtime ", library.GetVersionString(),
                                            " cannot load the model, which was built by ", manifest.builtBy.version);
@@ -87,22 +89,27 @@ public:
         session_.reset(session);
     }
 
-    void run(const std::vector<TensorView>& inputs, std::size_t, std::vector<TensorView>& fetched) override {
+    std::vector<Value> enqueue(const Launch& launch) override {
+        std::vector<TensorView> inputs = launch.inputs;
+        for (std::size_t index = visibleInputs_; index < inputs.size(); ++index) {
+            unread_[index - visibleInputs_].resize(inputs[index].size());
+            inputs[index].bytes = unread_[index - visibleInputs_].data();
+        }
         std::vector<Owned<OrtValue>> ownedFeeds;
         std::vector<const OrtValue*> feeds;
         for (const TensorView& input : inputs) feeds.push_back(ownedFeeds.emplace_back(wrap(input)).get());
 
-        // The last results live until this run is over, because one of them may be among its inputs.
-        std::vector<Owned<OrtValue>> previous = std::exchange(results_, {});
         std::vector<OrtValue*> values(outputNames_.size());
         running(api_.Run(session_.get(), nullptr, inputNames_.data(), feeds.data(), feeds.size(), outputNames_.data(),
                          values.size(), values.data()));
-        for (OrtValue* value : values) results_.emplace_back(value, api_.ReleaseValue);
+        std::vector<Value> results;
+        for (OrtValue* value : values) results.push_back({{}, Owned<OrtValue>(value, api_.ReleaseValue)});
         for (std::size_t index = 0; index < values.size(); ++index) {
-            fetched[index] = view(values[index]);
-            const auto isSource = [&](const TensorView& input) { return input.bytes == fetched[index].bytes; };
-            if (std::any_of(inputs.begin(), inputs.end(), isSource)) detach(fetched[index], copies_[index]);
+            const TensorView& output = results[index].view = view(values[index]);
+            const auto isSource = [&](const TensorView& input) { return input.bytes == output.bytes; };
+            if (std::any_of(inputs.begin(), inputs.end(), isSource)) results[index] = detached(output);
         }
+        return results;
     }
 
 private:
@@ -144,20 +151,20 @@ private:
     }
 
     // An input that is also an output comes back as the caller's own memory, which may be freed or reused.
-    static void detach(TensorView& output, std::vector<char>& storage) {
-        const char* bytes = static_cast<const char*>(output.bytes);
-        storage = std::vector<char>(bytes, bytes + output.byteSize());
-        output.bytes = storage.data();
+    Value detached(const TensorView& output) {
+        Value copy = hostValue(output.type, output.shape);
+        if (output.byteSize()) read(output, copy.memory.get());
+        return copy;
     }
 
     const OrtApi& api_;
+    std::size_t visibleInputs_;
+    std::vector<std::vector<std::int32_t>> unread_;  // the hidden inputs' memory
     std::vector<const char*> inputNames_;
     std::vector<const char*> outputNames_;
     Owned<OrtEnv> environment_{nullptr, api_.ReleaseEnv};
     Owned<OrtMemoryInfo> memory_{nullptr, api_.ReleaseMemoryInfo};
     Owned<OrtSession> session_{nullptr, api_.ReleaseSession};
-    std::vector<Owned<OrtValue>> results_;
-    std::vector<std::vector<char>> copies_;
 };
 
 }  // namespace

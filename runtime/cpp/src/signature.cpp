@@ -33,13 +33,9 @@ std::int64_t nearest(const Step& step, std::int64_t size, const Range& within) {
     return size;
 }
 
-std::string axisLabel(const Signature& signature, std::size_t input, std::size_t axis) {
-    return concat(signature.label(input), ", axis ", input, ":", axis);
-}
-
 void checkSize(const Signature& signature, std::size_t input, std::size_t index, std::int64_t size) {
     const auto refuse = [&](const std::string& problem, const std::string& hint) {
-        fail(ERROR_INVALID_SHAPE, concat(axisLabel(signature, input, index), ": size ", size, problem), hint);
+        fail(ERROR_INVALID_SHAPE, concat(signature.axisLabel(input, index), ": size ", size, problem), hint);
     };
     const Axis& axis = signature.inputs[input].axes[index];
     if (!axis.symbol) {
@@ -61,6 +57,7 @@ void checkSize(const Signature& signature, std::size_t input, std::size_t index,
     }
 }
 
+// In the order of Signature::symbols, which is that in which the inputs name them.
 std::vector<Sighting> sizesOf(const Signature& signature, const std::vector<TensorView>& tensors) {
     std::vector<Sighting> seen;
     for (std::size_t input = 0; input < tensors.size(); ++input) {
@@ -74,8 +71,8 @@ std::vector<Sighting> sizesOf(const Signature& signature, const std::vector<Tens
                 seen.push_back(here);
             } else if (first->size != here.size) {
                 fail(ERROR_INVALID_SHAPE,
-                     concat(axisLabel(signature, input, axis), ": size ", here.size, " differs from size ", first->size,
-                            " of ", axisLabel(signature, first->input, first->axis), ", and both are @",
+                     concat(signature.axisLabel(input, axis), ": size ", here.size, " differs from size ", first->size,
+                            " of ", signature.axisLabel(first->input, first->axis), ", and both are @",
                             signature.symbols[here.symbol].name),
                      "axes that share a symbol must be equal; give them different symbols to vary them apart");
             }
@@ -84,7 +81,38 @@ std::vector<Sighting> sizesOf(const Signature& signature, const std::vector<Tens
     return seen;
 }
 
+std::string describe(const Signature& signature, const Relation& relation) {
+    const std::string terms = join(relation.terms, "+", [&](const auto& term) {
+        return (term.second == 1 ? "" : concat(term.second, "*")) + signature.symbols[term.first].name;
+    });
+    return relation.constant ? concat(terms, relation.constant > 0 ? "+" : "", relation.constant) : terms;
+}
+
+void checkRelations(const Signature& signature, const std::vector<Sighting>& seen) {
+    std::vector<std::int64_t> sizes;
+    for (const Sighting& each : seen) sizes.push_back(each.size);
+    for (const Relation& relation : signature.relations) {
+        const Sighting& follower = seen[relation.symbol];
+        const std::int64_t needed = relation.of(sizes);
+        if (follower.size == needed) continue;
+        const auto spell = [&](const auto& term) {
+            return concat(signature.symbols[term.first].name, "=", sizes[term.first]);
+        };
+        fail(ERROR_INVALID_SHAPE,
+             concat(signature.axisLabel(follower.input, follower.axis), ": size ", follower.size, ", but it must be ",
+                    describe(signature, relation), ", which is ", needed, " at ", join(relation.terms, ", ", spell)),
+             concat("pass size ", needed, " on that axis"));
+    }
+}
+
 }  // namespace
+
+std::int64_t Relation::of(const std::vector<std::int64_t>& sizes) const {
+    std::int64_t total = constant;
+    // Capped far above any size, so that a long sum cannot overflow.
+    for (const auto& [leader, factor] : terms) total = std::min(total + factor * sizes[leader], INT64_MAX / 2);
+    return total;
+}
 
 bool Step::contains(std::int64_t size) const {
     return std::find(remainders.begin(), remainders.end(), size % step) != remainders.end();
@@ -101,16 +129,33 @@ Range Symbol::overall() const {
 
 std::string Signature::label(std::size_t input) const { return concat("input ", input, " (", inputs[input].name, ")"); }
 
+std::string Signature::axisLabel(std::size_t input, std::size_t axis) const {
+    return concat(label(input), ", axis ", input, ":", axis);
+}
+
+void Signature::follow(std::vector<std::int64_t>& sizes) const {
+    for (const Relation& relation : relations) sizes[relation.symbol] = relation.of(sizes);
+}
+
 std::vector<DimRange> Signature::dimsRange(std::size_t input, std::optional<std::size_t> profile) const {
     if (profile && *profile >= profileCount) {
         fail(ERROR_INVALID_INPUT, concat("there is no profile ", *profile),
              concat("the profiles are 0..", profileCount - 1));
     }
+    std::vector<Range> own;
+    std::vector<std::int64_t> low, high;
+    for (const Symbol& symbol : symbols) {
+        own.push_back(profile ? symbol.ranges[*profile] : symbol.overall());
+        low.push_back(own.back().min);
+        high.push_back(own.back().max);
+    }
+    follow(low);
+    follow(high);
     std::vector<DimRange> ranges;
     for (const Axis& axis : inputs[input].axes) {
-        Range range{axis.size, std::nullopt, axis.size};
-        if (axis.symbol) range = profile ? symbols[*axis.symbol].ranges[*profile] : symbols[*axis.symbol].overall();
-        ranges.push_back({range.min, range.max});
+        DimRange range{axis.size, axis.size};
+        if (const auto at = axis.symbol) range = {std::max(low[*at], own[*at].min), std::min(high[*at], own[*at].max)};
+        ranges.push_back(range);
     }
     return ranges;
 }
@@ -131,6 +176,7 @@ void Signature::checkShape(std::size_t input, const Shape& shape) const {
 
 std::size_t Signature::chooseProfile(const std::vector<TensorView>& tensors) const {
     const std::vector<Sighting> sizes = sizesOf(*this, tensors);
+    checkRelations(*this, sizes);
     for (std::size_t profile = 0; profile < profileCount; ++profile) {
         const auto fits = [&](const Sighting& each) {
             return symbols[each.symbol].ranges[profile].contains(each.size);

@@ -1,4 +1,4 @@
-// What an engine takes and gives, and the checks on shapes. It mirrors enginesmith_shared/signature.py, message for
+// What an engine takes and gives, and the checks on shapes. It mirrors formats/signature.py, message for
 // message, and the tests hold the two together.
 #pragma once
 
@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "enginesmith/status.h"
@@ -35,6 +36,16 @@ struct Symbol {
     Step step;
 
     Range overall() const;
+};
+
+// A symbol that follows others: the sum of each times its factor, plus a constant.
+struct Relation {
+    std::size_t symbol;
+    std::vector<std::pair<std::size_t, std::int64_t>> terms;  // (symbol, factor)
+    std::int64_t constant = 0;
+
+    // `sizes` has one for each symbol.
+    std::int64_t of(const std::vector<std::int64_t>& sizes) const;
 };
 
 struct Axis {
@@ -71,21 +82,43 @@ struct Check {
     std::string hint;
 };
 
+// An output that is the next call's input.
+struct StateLink {
+    std::size_t input;
+    std::size_t output;
+};
+
+// A hidden int32 input of one axis, whose length is the room for one tensor's rows.
+struct Capacity {
+    std::string input;
+    std::size_t check;  // a position in Signature::checks
+    std::int64_t opt;
+    std::int64_t max;
+    std::optional<std::size_t> symbol;
+    std::vector<std::pair<double, double>> lines;  // (slope, intercept); the least is the first guess
+};
+
 struct Signature {
     std::vector<InputSpec> inputs;
     std::vector<OutputSpec> outputs;
     std::vector<Check> checks;
     std::vector<Symbol> symbols;
+    std::vector<Relation> relations;
+    std::vector<StateLink> state;
+    std::vector<Capacity> capacities;  // in the order of their checks
     std::size_t profileCount = 1;
     // The graph's outputs that a run needs: the user's and the hidden ones, each once.
     std::vector<std::string> fetched;
 
     // As "input 0 (features)".
     std::string label(std::size_t input) const;
+    std::string axisLabel(std::size_t input, std::size_t axis) const;
+    // Gives each symbol that follows others the size that they give it.
+    void follow(std::vector<std::int64_t>& sizes) const;
     std::vector<DimRange> dimsRange(std::size_t input, std::optional<std::size_t> profile) const;
     // What one input decides alone: its rank, and each axis's range and step.
     void checkShape(std::size_t input, const Shape& shape) const;
-    // Checks tied axes, and returns the first profile that takes inputs which have each passed checkShape.
+    // Checks tied and related axes, and returns the first profile that takes inputs which each passed checkShape.
     std::size_t chooseProfile(const std::vector<TensorView>& tensors) const;
 };
 

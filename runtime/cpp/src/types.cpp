@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <cstring>
 #include <ostream>
 
@@ -44,6 +45,19 @@ T elementAt(const TensorView& tensor, std::size_t index) {
 const char* toString(DataType type) { return TYPES.at(static_cast<std::size_t>(type)).name; }
 
 std::size_t elementSize(DataType type) { return TYPES.at(static_cast<std::size_t>(type)).size; }
+
+Value hostValue(DataType type, const Shape& shape) {
+    Value value{{type, shape}, nullptr};
+    value.memory.reset(std::calloc(std::max<std::size_t>(value.view.size(), 1), elementSize(type)), std::free);
+    if (!value.memory) throw std::bad_alloc();
+    value.view.bytes = value.memory.get();
+    return value;
+}
+
+bool overlap(const void* first, std::size_t firstBytes, const void* second, std::size_t secondBytes) {
+    const auto a = reinterpret_cast<std::uintptr_t>(first), b = reinterpret_cast<std::uintptr_t>(second);
+    return std::max(a, b) < std::min(a + firstBytes, b + secondBytes);
+}
 
 std::optional<DataType> parseDataType(const std::string& name) {
     for (std::size_t index = 0; index < TYPES.size(); ++index) {

@@ -3,12 +3,24 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 
 #include "enginesmith/tensor.h"
 
 namespace enginesmith {
+
+// A tensor, and a share in its memory. A backend reuses that memory only once every share is gone.
+struct Value {
+    TensorView view;
+    std::shared_ptr<void> memory;
+};
+
+// With host memory of its own, filled with zeros.
+Value hostValue(DataType type, const Shape& shape);
+
+bool overlap(const void* first, std::size_t firstBytes, const void* second, std::size_t secondBytes);
 
 std::optional<DataType> parseDataType(const std::string& name);
 

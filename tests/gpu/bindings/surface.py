@@ -56,6 +56,7 @@ def _overloads(function):
     text = re.sub(r"(typing\.)?Supports(Int|Index)( \| typing\.SupportsIndex)?", "int", function.__doc__)
     text = re.sub(r"\b(\w+\.)+(?=[A-Za-z])", "", text).replace("List[", "list[").replace("Sequence[", "list[")
     text = text.replace(": buffer", ": Buffer").replace(": capsule", ": CapsuleType")
+    text = re.sub(r"SupportsFloat( \| int)?", "float", text)
     overloads = []
     for listed, result in re.findall(
         rf"^(?:\d+\. )?{re.escape(function.__name__)}\((.*)\) -> (.*)$", text, re.MULTILINE

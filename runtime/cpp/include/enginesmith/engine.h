@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -38,6 +39,33 @@ struct Options {
     int threads = 0;
     // The libonnxruntime to load, in place of the one that CMake found.
     std::string onnxRuntimeLibrary;
+    // Hears of an engine that was built on another model of GPU. Without it, that goes to standard error.
+    std::function<void(const std::string&)> onWarning{};
+};
+
+class Session;
+struct Held;
+
+// The tensors that one call hands to the next, such as a decoder's cache. On a GPU they stay in its memory.
+// Engine::start fills one in. It keeps that bundle loaded, and is for the thread that uses the Engine.
+class State {
+public:
+    State() = default;
+    State(State&&) noexcept = default;
+    State& operator=(State&& other) noexcept;
+
+    // A tensor goes by its input's name or position, or by its output's name. `value` is in host memory, and is
+    // copied. One that is never set starts as zeros, with the sizes that the other inputs give and otherwise size 0.
+    Status set(const TensorId& tensor, const TensorView& value);
+    // A copy in host memory, which is valid until the next `get` of that tensor.
+    Status get(const TensorId& tensor, TensorView& view);
+    // Goes back to what was set.
+    Status reset();
+
+private:
+    friend class Engine;
+    std::shared_ptr<Session> session_;
+    std::shared_ptr<Held> held_;
 };
 
 // One thread at a time may use an Engine. Engines are independent of each other.
@@ -84,17 +112,42 @@ public:
     template <typename T>
     Status setInputData(const TensorId& input, const std::vector<T>&& data) = delete;
 
+    // Row-major elements of the engine's own type, in its GPU's memory. They are not copied if 256-byte aligned.
+    Status setInputDeviceData(const TensorId& input, DataType type, const void* data, std::size_t byteSize);
+    // Where `enqueue` writes an output, padding included. Without one, or after a null, the engine has its own.
+    Status setOutputDeviceBuffer(const TensorId& output, void* data, std::size_t byteSize);
+
+    // Loads the engine, and begins a sequence of calls that keeps its state. Several can share the engine.
+    Status start(State& state);
+
     // Returns when the outputs are in host memory. A run that fails leaves no outputs.
     Status run();
+    // The state's inputs come from `state`, and its outputs go there. A run that fails leaves it as it was.
+    Status run(State& state);
 
-    // The output at its true size. The view is valid until the next run or open, or the engine's end.
+    // Queues a run on a cudaStream_t and returns. The outputs stay on the GPU, and only checks come to the host.
+    // `finish` must follow, and the inputs' memory must stay as it is until then.
+    Status enqueue(void* stream);
+    Status enqueue(State& state, void* stream);
+    // Waits for the run, not for what follows it on the stream, and returns what `run` would.
+    Status finish();
+    // Whether the last frame overflowed and ran again, so that work which was queued on its outputs is void.
+    bool reran() const;
+
+    // After ERROR_CAPACITY_EXCEEDED at a ceiling, makes the outputs from the rows that fitted available.
+    Status acceptPartial();
+    // Whether the outputs are such a partial result.
+    bool truncated() const;
+
+    // The output at its true size; between `enqueue` and `finish`, unchecked and with its padding. The view is valid
+    // until the next run or open, or the engine's end.
     Status getOutput(const TensorId& output, TensorView& view) const;
 
 private:
-    struct State;
-    State& state() const;
+    Session& session() const;
+    const std::shared_ptr<Held>& heldBy(const State& state) const;
 
-    std::unique_ptr<State> state_;
+    std::shared_ptr<Session> session_;
 };
 
 }  // namespace enginesmith

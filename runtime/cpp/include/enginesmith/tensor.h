@@ -89,11 +89,13 @@ struct DimRange {
     bool operator!=(const DimRange& other) const { return !(*this == other); }
 };
 
-// Elements in row-major order, in host memory that the view does not own.
+// Elements in row-major order, in memory that the view does not own.
 struct TensorView {
     DataType type = DataType::FLOAT32;
     Shape shape;
     const void* bytes = nullptr;
+    // Whether `bytes` is an address on the engine's GPU.
+    bool onDevice = false;
 
     std::size_t size() const { return shape.elementCount(); }
     std::size_t byteSize() const { return size() * elementSize(type); }

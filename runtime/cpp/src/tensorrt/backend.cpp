@@ -12,6 +12,7 @@
 #include "../backend.h"
 #include "binding.h"
 #include "compatibility.h"
+#include "context.h"
 #include "logger.h"
 
 namespace enginesmith {
@@ -25,6 +26,8 @@ constexpr std::string_view HEADERS = "tensorrt";
 static_assert(HEADERS == ENGINESMITH_TENSORRT_BACKEND,
               "the headers of one TensorRT were found with the other's library");
 
+constexpr std::uintptr_t ALIGNMENT = 256;
+
 std::vector<char> readFile(const std::string& path) {
     std::ifstream file(path, std::ios::binary | std::ios::ate);
     std::vector<char> bytes(file ? static_cast<std::size_t>(file.tellg()) : 0);
@@ -34,13 +37,26 @@ std::vector<char> readFile(const std::string& path) {
     return bytes;
 }
 
+// TensorRT 11 returns a runtime even where CUDA cannot start, and using or destroying that one crashes.
+trt::IRuntime* startRuntime() {
+    Logger::shared().take();
+    trt::IRuntime* runtime = trt::createInferRuntime(Logger::shared());
+    const std::string errors = Logger::shared().peek();
+    if (errors.find("CUDA initialization failure") != std::string::npos) {
+        fail(ERROR_INCOMPATIBLE_ENGINE, "TensorRT cannot start" + errors,
+             "the build for CUDA 13 needs driver r580 or later; upgrade the driver, or link the build for CUDA 12");
+    }
+    require(runtime != nullptr, "start");
+    return runtime;
+}
+
+bool isAligned(const void* address) { return reinterpret_cast<std::uintptr_t>(address) % ALIGNMENT == 0; }
+
 class TensorRt final : public Backend {
 public:
-    // `gpu` is current.
-    TensorRt(const Signature& signature, int gpu, const std::vector<char>& plan) : gpu_(gpu) {
-        Logger::shared().take();
-        runtime_.reset(trt::createInferRuntime(Logger::shared()));
-        require(runtime_ != nullptr, "start");
+    // `primary` is current.
+    TensorRt(const Signature& signature, int gpu, std::shared_ptr<Context> primary, const std::vector<char>& plan)
+        : gpu_(gpu), visibleInputs_(signature.inputs.size()), primary_(std::move(primary)), runtime_(startRuntime()) {
 #ifndef TRT_MAJOR_RTX
         // TensorRT does RoiAlign and accumulating scatters with plug-ins of its own.
         require(initLibNvInferPlugins(static_cast<trt::ILogger*>(&Logger::shared()), ""), "register its plug-ins");
@@ -53,30 +69,39 @@ public:
     }
 
     ~TensorRt() override {
-        // TensorRT's objects are destroyed with their GPU current.
-        static_cast<void>(guarded([&] {
-            const DeviceScope scope(gpu_);
-            context_.reset();
-            engine_.reset();
-        }));
+        static_cast<void>(guarded([&] { closing_.emplace(*primary_); }));
     }
 
-    void run(const std::vector<TensorView>& inputs, std::size_t profile, std::vector<TensorView>& fetched) override {
-        const DeviceScope scope(gpu_);
+    std::vector<Value> enqueue(const Launch& launch) override {
+        const Context::Scope scope(*primary_);
+        stream_ = launch.stream ? static_cast<cudaStream_t>(*launch.stream) : ownStream_.get();
+        std::vector<Value> results(launch.placements.size());
         const Status status = guarded([&] {
-            selectProfile(static_cast<std::int32_t>(profile));
-            for (Binding& input : inputs_) bindInput(input, inputs[*input.position]);
+            selectProfile(static_cast<std::int32_t>(launch.profile));
+            for (Binding& input : inputs_) bindInput(input, launch.inputs[*input.position]);
             require(context_->inferShapes(0, nullptr) == 0, "work out the outputs' shapes");
-            for (Binding& output : outputs_) bindOutput(output);
+            for (Binding& output : outputs_) bindOutput(output, launch, results);
             execute();
             for (Binding& output : outputs_) {
-                if (output.position) fetched[*output.position] = download(output);
+                if (output.position) deliver(output, launch.placements[*output.position], results[*output.position]);
             }
+            checkCuda(cudaEventRecord(done_.get(), stream_), "cudaEventRecord");
         });
-        // After a failure too: no copy may be under way when a buffer is next written or freed.
-        const cudaError_t finished = cudaStreamSynchronize(stream_.get());
+        // No copy may be under way when a buffer is next written or freed.
+        if (!status.ok()) cudaStreamSynchronize(stream_);
         rethrow(status);
-        checkCuda(finished, "running the engine");
+        return results;
+    }
+
+    void wait() override {
+        const Context::Scope scope(*primary_);
+        checkCuda(cudaEventSynchronize(done_.get()), "running the engine");
+    }
+
+    void read(const TensorView& value, void* target) override {
+        if (!value.onDevice) return Backend::read(value, target);
+        const Context::Scope scope(*primary_);
+        checkCuda(cudaMemcpy(target, value.bytes, value.byteSize(), cudaMemcpyDeviceToHost), "cudaMemcpy");
     }
 
 private:
@@ -93,6 +118,10 @@ private:
             if (!input) input = find(inputs_, "__" + spec.name);  // the parser's name for one that is also an output
             if (input && input->type == spec.type) input->position = position;
         }
+        for (std::size_t index = 0; index < signature.capacities.size(); ++index) {
+            if (Binding* input = find(inputs_, signature.capacities[index].input))
+                input->position = visibleInputs_ + index;
+        }
         for (const Binding& input : inputs_) {
             if (!input.position) disagree(concat("takes ", input.name, " as ", toString(input.type)));
         }
@@ -103,6 +132,7 @@ private:
         }
         for (Binding& output : outputs_) {
             if (const char* input = aliasedInput(engine_.get(), output.name)) output.updates = find(inputs_, input);
+            if (output.updates) output.updates->isUpdated = true;
         }
     }
 
@@ -119,7 +149,7 @@ private:
 
     void selectProfile(std::int32_t profile) {
         if (context_->getOptimizationProfile() == profile) return;
-        require(context_->setOptimizationProfileAsync(profile, stream_.get()), "select profile ", profile);
+        require(context_->setOptimizationProfileAsync(profile, stream_), "select profile ", profile);
     }
 
     void bindInput(Binding& input, const TensorView& tensor) {
@@ -130,42 +160,94 @@ private:
         require(context_->setInputShape(input.name, dims), "set the shape of ", input.name);
 
         const std::size_t bytes = tensor.byteSize();
-        input.host.reserve(bytes);
-        if (bytes) std::memcpy(input.host.get(), tensor.bytes, bytes);
-        require(context_->setTensorAddress(input.name, input.bound().reserve(bytes)), "bind ", input.name);
-        if (!input.onHost) copy(input.device.get(), input.host.get(), bytes, cudaMemcpyHostToDevice);
+        if (*input.position >= visibleInputs_ || !bytes) return setAddress(input, input.bound().reserve(bytes));
+        if (!tensor.onDevice) {
+            std::memcpy(input.host.reserve(bytes), tensor.bytes, bytes);
+            setAddress(input, input.bound().reserve(bytes));
+            if (!input.onHost) copy(input.address, input.host.get(), bytes, cudaMemcpyHostToDevice);
+            return;
+        }
+        if (input.onHost)
+            fail(ERROR_INVALID_INPUT, concat(input.name, " is read on the host"), "pass it with setInputData");
+        requireOnGpu(tensor.bytes, input.name);
+        if (isAligned(tensor.bytes) && !input.isUpdated) return setAddress(input, const_cast<void*>(tensor.bytes));
+        setAddress(input, input.device.reserve(bytes));
+        copy(input.address, tensor.bytes, bytes, cudaMemcpyDeviceToDevice);
     }
 
-    void bindOutput(Binding& output) {
+    // TensorRT writes straight into a result on the GPU where it can, and otherwise into the binding's own memory.
+    void bindOutput(Binding& output, const Launch& launch, std::vector<Value>& results) {
         output.allocation = {};
         output.shape = shapeOf(context_->getTensorShape(output.name));
         if (!output.shape) require(context_->setOutputAllocator(output.name, &output), "allocate ", output.name);
         const std::size_t bytes = output.shape ? TensorView{output.type, *output.shape}.byteSize() : 0;
-        require(context_->setTensorAddress(output.name, output.bound().reserve(bytes)), "bind ", output.name);
+        if (bytes && output.position && launch.placements[*output.position].onDevice && !output.onHost &&
+            !output.updates) {
+            Value& result = results[*output.position] = allocate(output, launch.placements[*output.position]);
+            if (isAligned(result.view.bytes)) return setAddress(output, const_cast<void*>(result.view.bytes));
+        }
+        setAddress(output, output.bound().reserve(bytes));
+    }
+
+    void setAddress(Binding& binding, void* address) {
+        require(context_->setTensorAddress(binding.name, binding.address = address), "bind ", binding.name);
+    }
+
+    void requireOnGpu(const void* address, const char* name) const {
+        cudaPointerAttributes found{};
+        checkCuda(cudaPointerGetAttributes(&found, address), "cudaPointerGetAttributes");
+        // Managed and pinned memory can be reached from any GPU.
+        if (found.type == cudaMemoryTypeUnregistered || (found.type == cudaMemoryTypeDevice && found.device != gpu_)) {
+            fail(ERROR_INVALID_INPUT, concat("the memory given for ", name, " is not on GPU ", gpu_),
+                 "allocate it on the GPU that Options::gpu names");
+        }
+    }
+
+    Value allocate(Binding& output, const Placement& placement) const {
+        TensorView view{output.type, *output.shape, placement.buffer, placement.onDevice};
+        if (!placement.buffer) {
+            const std::shared_ptr<Buffer> buffer = (view.onDevice ? output.deviceResults : output.hostResults).take();
+            view.bytes = buffer->reserve(view.byteSize());
+            return {view, buffer};
+        }
+        if (view.byteSize() > placement.byteSize) {
+            fail(ERROR_INVALID_SHAPE,
+                 concat("output ", output.name, " is ", toString(view.shape), " and needs ", view.byteSize(),
+                        " bytes, and its buffer has ", placement.byteSize),
+                 "pass a larger buffer, or none");
+        }
+        requireOnGpu(placement.buffer, output.name);
+        return {view, nullptr};
     }
 
     void execute() {
-        const bool started = context_->enqueueV3(stream_.get());
+        const bool started = context_->enqueueV3(stream_);
         for (const Binding& output : outputs_) rethrow(output.allocation);
         require(started, "run the engine");
     }
 
-    TensorView download(Binding& output) {
+    void deliver(Binding& output, const Placement& placement, Value& result) {
         require(output.shape.has_value(), "report the shape of ", output.name);
-        TensorView view{output.type, *output.shape};
-        require(view.byteSize() <= output.bound().capacity(), "fit ", output.name, " in the memory that it asked for");
-        view.bytes = output.host.reserve(view.byteSize());
-        if (!output.onHost) copy(output.host.get(), output.device.get(), view.byteSize(), cudaMemcpyDeviceToHost);
-        return view;
+        if (!result.view.bytes) result = allocate(output, placement);
+        if (result.view.bytes == output.address) return;
+        const std::size_t bytes = result.view.byteSize();
+        require(bytes <= output.bound().capacity(), "fit ", output.name, " in the memory that it asked for");
+        copy(const_cast<void*>(result.view.bytes), output.address, bytes, cudaMemcpyDefault);
     }
 
     void copy(void* target, const void* source, std::size_t bytes, cudaMemcpyKind direction) {
-        if (bytes) checkCuda(cudaMemcpyAsync(target, source, bytes, direction, stream_.get()), "cudaMemcpyAsync");
+        if (bytes) checkCuda(cudaMemcpyAsync(target, source, bytes, direction, stream_), "cudaMemcpyAsync");
     }
 
     // Destroyed from the bottom up: the context before the allocators that it points to, and before its engine.
+    // Any CUDA call with no GPU current would create a context on GPU 0, so `closing_` lasts until all are gone.
     int gpu_;
-    Stream stream_ = makeStream();
+    std::size_t visibleInputs_;
+    std::shared_ptr<Context> primary_;
+    std::optional<Context::Scope> closing_;
+    Stream ownStream_ = makeStream();
+    cudaStream_t stream_ = nullptr;  // of this run
+    Event done_ = makeEvent();
     std::unique_ptr<trt::IRuntime> runtime_;
     std::unique_ptr<trt::ICudaEngine> engine_;
     std::deque<Binding> inputs_;
@@ -179,8 +261,10 @@ std::unique_ptr<Backend> loadTensorRt(const Manifest& manifest, const Options& o
     const std::string found =
         concat(getInferLibMajorVersion(), ".", getInferLibMinorVersion(), ".", getInferLibPatchVersion());
     requireCanRun(manifest.builtBy, found, options.gpu);
-    const DeviceScope scope(options.gpu);
-    return std::make_unique<TensorRt>(manifest.signature, options.gpu, readFile(unpack()));
+    warnOfAnotherModel(manifest.builtBy, options);
+    const auto primary = std::make_shared<Context>(options.gpu);
+    const Context::Scope scope(*primary);
+    return std::make_unique<TensorRt>(manifest.signature, options.gpu, primary, readFile(unpack()));
 }
 
 }  // namespace enginesmith

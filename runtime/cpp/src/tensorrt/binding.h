@@ -50,14 +50,14 @@ struct Binding final : trt::IOutputAllocator {
           onHost(engine.isShapeInferenceIO(tensor) || engine.getTensorLocation(tensor) == trt::TensorLocation::kHOST) {}
 
     void* reallocateOutputAsync(const char*, void*, std::uint64_t size, std::uint64_t, cudaStream_t) noexcept override {
-        void* address = nullptr;
+        address = nullptr;
         allocation = guarded([&] { address = bound().reserve(size); });
         return address;
     }
 
     void notifyShape(const char*, const trt::Dims& dims) noexcept override { shape = shapeOf(dims); }
 
-    // The memory that TensorRT sees. The GPU reaches pinned memory too, for a tensor that is both shape and data.
+    // Its own memory, for TensorRT to see. The GPU reaches pinned memory too, for a tensor that is both shape and data.
     Buffer& bound() { return updates ? updates->bound() : onHost ? host : device; }
 
     const char* name;
@@ -66,9 +66,13 @@ struct Binding final : trt::IOutputAllocator {
     std::optional<std::size_t> position;  // among the signature's inputs, or the outputs that it fetches
     std::optional<Shape> shape;           // of an output, in this run
     Binding* updates = nullptr;           // the input that an output overwrites in place
+    bool isUpdated = false;               // of an input, whether an output does that
+    void* address = nullptr;              // what TensorRT was given for this run
     Status allocation;
     Buffer host{Buffer::PINNED_HOST};
     Buffer device{Buffer::DEVICE};
+    Pool hostResults{Buffer::PINNED_HOST};
+    Pool deviceResults{Buffer::DEVICE};
 };
 
 }  // namespace enginesmith

@@ -2,6 +2,8 @@
 
 #include <sys/utsname.h>
 
+#include <iostream>
+
 #include "device.h"
 
 namespace enginesmith {
@@ -61,6 +63,23 @@ void requireCanRun(const BuiltBy& builtBy, const std::string& tensorRtVersion, i
     requirePlatform(builtBy);
     requireRelease(builtBy, tensorRtVersion);
     requireGpu(builtBy, gpu);
+}
+
+void warnOfAnotherModel(const BuiltBy& builtBy, const Options& options) {
+    if (builtBy.device.empty()) return;
+    cudaDeviceProp gpu{};
+    checkCuda(cudaGetDeviceProperties(&gpu, options.gpu), "cudaGetDeviceProperties");
+    // As the worker names it. CUDA calls every Jetson of a family by one name, and release 0.1 recorded only that.
+    std::size_t gigabytes = 1;
+    while (gigabytes << 30 < gpu.totalGlobalMem) gigabytes *= 2;
+    const std::string name = gpu.name;
+    const std::string found =
+        gpu.integrated ? concat(name, " (", gpu.multiProcessorCount, " SMs, ", gigabytes, " GB)") : name;
+    if (builtBy.device == found || builtBy.device == name) return;
+    const std::string text = concat("the engine was built on ", builtBy.device, ", and this GPU is ", found,
+                                    ", where it may be slower or fail; compile it with --device '", found, "'");
+    if (options.onWarning) return options.onWarning(text);
+    std::cerr << "enginesmith: warning: " << text << "\n";
 }
 
 }  // namespace enginesmith

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <memory>
 #include <type_traits>
+#include <vector>
 
 #include "../error.h"
 
@@ -21,30 +22,20 @@ inline void checkCuda(cudaError_t error, const char* call) {
                 : "enginesmith doctor shows the driver and GPU that are found here");
 }
 
-// Makes a GPU current for a scope, then gives the thread back the one it had.
-class DeviceScope {
-public:
-    explicit DeviceScope(int gpu) : gpu_(gpu) {
-        checkCuda(cudaGetDevice(&before_), "cudaGetDevice");
-        checkCuda(cudaSetDevice(gpu), "cudaSetDevice");
-    }
-    ~DeviceScope() {
-        if (before_ != gpu_) cudaSetDevice(before_);
-    }
-    DeviceScope(const DeviceScope&) = delete;
-    DeviceScope& operator=(const DeviceScope&) = delete;
-
-private:
-    int gpu_;
-    int before_ = 0;
-};
-
 using Stream = std::unique_ptr<std::remove_pointer_t<cudaStream_t>, decltype(&cudaStreamDestroy)>;
 
 inline Stream makeStream() {
     cudaStream_t stream = nullptr;
     checkCuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
     return {stream, cudaStreamDestroy};
+}
+
+using Event = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, decltype(&cudaEventDestroy)>;
+
+inline Event makeEvent() {
+    cudaEvent_t event = nullptr;
+    checkCuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreateWithFlags");
+    return {event, cudaEventDestroy};
 }
 
 // Memory that grows and is reused. CUDA aligns it to the 256 bytes that TensorRT needs.
@@ -79,6 +70,25 @@ private:
     Place place_;
     std::unique_ptr<void, cudaError_t (*)(void*)> memory_;
     std::size_t capacity_ = 0;
+};
+
+// Buffers for one output. One is reused once nothing else has a share in it.
+class Pool {
+public:
+    explicit Pool(Buffer::Place place) : place_(place) {}
+
+    std::shared_ptr<Buffer> take() {
+        const auto isHeld = [](const std::shared_ptr<Buffer>& buffer) { return buffer.use_count() > 1; };
+        const auto held =
+            static_cast<std::size_t>(std::partition(buffers_.begin(), buffers_.end(), isHeld) - buffers_.begin());
+        buffers_.resize(std::min(buffers_.size(), held + MOST_SPARE));
+        return held < buffers_.size() ? buffers_[held] : buffers_.emplace_back(std::make_shared<Buffer>(place_));
+    }
+
+private:
+    static constexpr std::size_t MOST_SPARE = 4;
+    Buffer::Place place_;
+    std::vector<std::shared_ptr<Buffer>> buffers_;
 };
 
 }  // namespace enginesmith

@@ -30,6 +30,11 @@ public:
         return std::exchange(errors_, {});
     }
 
+    std::string peek() {
+        const std::lock_guard<std::mutex> lock(mutex_);
+        return errors_;
+    }
+
 private:
     static constexpr std::size_t MAX_BYTES = 4096;
     std::mutex mutex_;

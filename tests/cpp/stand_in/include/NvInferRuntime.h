@@ -7,6 +7,8 @@
 #include <map>
 #include <string>
 
+struct StandInPlan;
+
 int getInferLibMajorVersion();
 int getInferLibMinorVersion();
 int getInferLibPatchVersion();
@@ -38,6 +40,7 @@ struct IOutputAllocator {
 
 class IExecutionContext {
 public:
+    explicit IExecutionContext(const StandInPlan& plan) : plan_(plan) {}
     ~IExecutionContext();
     std::int32_t getOptimizationProfile() const { return profile_; }
     bool setOptimizationProfileAsync(std::int32_t profile, cudaStream_t stream);
@@ -49,14 +52,17 @@ public:
     bool enqueueV3(cudaStream_t stream);
 
 private:
+    const StandInPlan& plan_;
     std::int32_t profile_ = 0;
-    std::int64_t rows_ = -1;
-    std::int64_t repeats_ = -1;
+    bool inferred_ = false;
+    std::map<std::string, Dims> shapes_;
     std::map<std::string, void*> addresses_;
     IOutputAllocator* allocator_ = nullptr;
 };
 
 struct ICudaEngine {
+    const StandInPlan& plan;
+
     ~ICudaEngine();
     std::int32_t getNbIOTensors() const;
     const char* getIOTensorName(std::int32_t index) const;
@@ -68,6 +74,8 @@ struct ICudaEngine {
 };
 
 struct IRuntime {
+    bool hasStarted;
+
     ~IRuntime();
     ICudaEngine* deserializeCudaEngine(const void* plan, std::size_t size);
 };
