@@ -95,7 +95,17 @@ def _refuse_download(array: DeviceArray) -> Array:
 
 
 def _profile_for(signature: Signature, *shapes: tuple[int, ...]) -> int:
-    return signature.check_shapes({spec.name: shape for spec, shape in zip(signature.inputs, shapes, strict=True)})
+    """A decoder has new shapes at every token, so the check that can name a fault runs only if this one fails."""
+    named = {spec.name: shape for spec, shape in zip(signature.inputs, shapes, strict=True)}
+    with suppress(ValueError):  # a wrong rank
+        sizes = signature.sizes_of(named)
+        if signature.shapes_for(sizes) == named and all(
+            sizes[symbol] in step for symbol, step in signature.steps.items() if symbol in sizes
+        ):
+            for number, profile in enumerate(signature.profiles):
+                if all(size in profile[symbol] for symbol, size in sizes.items()):
+                    return number
+    return signature.check_shapes(named)
 
 
 class _Input:

@@ -93,6 +93,7 @@ class RunnerSettings:
     cuda_graphs: bool
     unread: Collection[str] = ()
     """The inputs of which the graph uses only the shape."""
+    float16_io: bool = False
 
 
 class Runner(Protocol):

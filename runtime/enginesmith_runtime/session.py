@@ -48,7 +48,9 @@ class Session:
     ) -> None:
         self.signature = signature
         self._gpu = gpu
-        settings = RunnerSettings(backend, gpu, threads, cuda_graphs, [each.input for each in signature.capacities])
+        unread = [each.input for each in signature.capacities]
+        float16_io = any(spec.dtype == "float16" for specs in (signature.inputs, signature.outputs) for spec in specs)
+        settings = RunnerSettings(backend, gpu, threads, cuda_graphs, unread, float16_io)
         self.runner: Runner = pkgutil.resolve_name(RUNNERS[backend])(Path(engine_path), settings)
         self._gpu_runner = self.runner if isinstance(self.runner, GpuRunner) else None
         self.inputs = Inputs(signature, self._gpu_runner.download if self._gpu_runner else None)

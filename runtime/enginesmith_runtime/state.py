@@ -33,6 +33,13 @@ class State:
         self._links = {link.output: link.input for link in signature.state}
         held = list(self._links.values())
         self._arguments = Arguments(signature, [spec.name for spec in signature.inputs if spec.name not in held])
+        takes, gives = {each.name: each for each in signature.inputs}, {each.name: each for each in signature.outputs}
+        # Any other is an output of the engine's own that its input takes as it is.
+        self._to_convert = [
+            input
+            for output, input in self._links.items()
+            if takes[input].values or takes[input].dtype != gives[output].dtype
+        ]
         given = Arguments(signature, held).some((), initial)
         self._initial = {name: self._copy(value) for name, value in session.inputs.convert(given).items()}
         self._values: dict[str, Any] = self._initial
@@ -78,7 +85,10 @@ class State:
 
     def _checked(self, given: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
         inputs = self._session.inputs
-        feeds = inputs.convert({**given, **self._current()})
+        values = self._current()
+        feeds = values | inputs.convert(
+            {**given, **{name: values[name] for name in self._to_convert if name in values}}
+        )
         if len(self._values) < len(self._links):
             feeds |= self._zeros(feeds)
         return feeds, inputs.profile_for(feeds)

@@ -105,7 +105,7 @@ def test_a_build_that_keeps_crashing_fails_with_its_signal_and_last_lines(fleet,
     with pytest.raises(BuildError) as raised:
         submit(fleet.client(), model, wait=True)
     assert raised.value.code == "build_crashed"
-    assert "SIGSEGV" in raised.value.message
+    assert "(SIGSEGV) while building" in raised.value.message and "Fatal Python" not in raised.value.message
     assert raised.value.message.count("tactic 17 looks promising") == 1
     assert len(model.starts()) == 3
 

@@ -26,6 +26,7 @@ class CpuRunner:
         self._ort = require("onnxruntime", "cpu")
         self._path = path
         self._threads = settings.threads or 0
+        self._float16_io = settings.float16_io
         self._session = self._open()
         self._outputs = [output.name for output in self._session.get_outputs()]
         self._passed_through = [each.name for each in self._session.get_inputs() if each.name in self._outputs]
@@ -66,6 +67,8 @@ class CpuRunner:
         options.intra_op_num_threads = self._threads
         # Without this, int8 products saturate on x86 processors that lack VNNI.
         options.add_session_config_entry("session.x64quantprecision", "1")
+        if self._float16_io:  # on a float16 Transpose before a Cast, this fusion makes loading crash
+            options.add_session_config_entry("optimization.disable_specified_optimizers", "MatmulTransposeFusion")
         if profile_prefix:
             options.enable_profiling = True
             options.profile_file_prefix = profile_prefix

@@ -77,7 +77,8 @@ def retry_or_fail(transaction: Transaction, build: Row[Any], error: JobError, ma
         requeue(transaction, build, error.message)
         return
     message = f"{error.message}; gave up after {build.attempts} attempt{'s' * (build.attempts > 1)}"
-    if lines := last_lines(transaction.sql, build.id, _QUOTED_LINES):
+    # A crash's error has its own last lines, and the log's are a stack dump.
+    if error.code != "build_crashed" and (lines := last_lines(transaction.sql, build.id, _QUOTED_LINES)):
         message += ". The last log lines:" + "".join(f"\n  {line}" for line in lines)
     fail(transaction, build, error.model_copy(update={"message": message}))
 

@@ -11,6 +11,7 @@ from enginesmith_shared.system.extras import require
 from enginesmith_shared.system.timing import cpu_name
 from enginesmith_shared.targets import Target
 from enginesmith_worker.builders.base import Builder, BuildTask, Built
+from enginesmith_worker.builders.cpu_casts import cast_before_transposing
 from enginesmith_worker.onnx_runtime import open_session, session_options
 
 ENGINE = "model.onnx"
@@ -41,6 +42,7 @@ class CpuBuilder(Builder):
                 "session.optimized_model_external_initializers_file_name", f"{ENGINE}.data"
             )
         open_session(task.graph, options)
+        cast_before_transposing(task.folder / ENGINE)
         return Built(ENGINE, task.signature)
 
 

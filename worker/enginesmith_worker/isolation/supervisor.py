@@ -27,6 +27,8 @@ _LIMITS_SECONDS = 0.25
 _DETECTION_SECONDS = 120
 _LAST_LINES = 20
 _LINE_BYTES = 1000
+_STACK_DUMP = "Fatal Python error"
+"""How faulthandler's dump begins. It is for the log, and not for the job's error."""
 
 
 class Supervisor:
@@ -53,16 +55,18 @@ class Supervisor:
             self._forker.close()
             self._forker = _Forker(self._settings)
         last_lines: deque[str] = deque(maxlen=_LAST_LINES)
-        outcome, pid, status = None, None, 0
+        outcome, pid, status, stage, in_dump = None, None, 0, None, False
         started = checked = time.monotonic()
         for message in self._forker.follow(request):
             if isinstance(message, str):
-                last_lines.append(message)
+                in_dump = in_dump or _STACK_DUMP in message
+                if not in_dump:
+                    last_lines.append(message)
                 on_log(message)
             elif message and message.pid:
                 pid = message.pid
             elif message and message.stage is not None:
-                on_stage(message.stage)
+                on_stage(stage := message.stage)
             elif message and message.exit_status is not None:
                 status = message.exit_status
             elif message:
@@ -76,7 +80,7 @@ class Supervisor:
                 _kill_group(pid or self._forker.process.pid)
         if pid and self._forker.process.poll() is not None:
             _kill_group(pid)
-        return outcome or ChildMessage(error=_crash(status, list(last_lines)), retry=True)
+        return outcome or ChildMessage(error=_crash(status, stage, list(last_lines)), retry=True)
 
     def _limit_exceeded(self, pid: int, seconds: float) -> ChildMessage | None:
         limit = self._settings.build_seconds
@@ -171,11 +175,12 @@ def _kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def _crash(status: int, last_lines: list[str]) -> JobError:
+def _crash(status: int, stage: str | None, last_lines: list[str]) -> JobError:
     how = f"exited with status {status}"
     if status < 0:
         name = next((each.name for each in signal.Signals if each == -status), "unnamed")
         how = f"was killed by signal {-status} ({name})"
+    how += f" while {stage}" if stage else ""
     said = "".join(f"\n  {line}" for line in last_lines)
     hint = "the job's log has the rest; a builder that crashes on every attempt has met a fault of its own"
     if status == -signal.SIGKILL:
