@@ -1,8 +1,6 @@
 """The all-MiniLM-L6-v2 sentence encoder. It needs transformers, which downloads the weights on first use.
 
-    enginesmith prepare examples/minilm.py --onnx-out m.onnx --npz-out m.npz --reference-out ref.npz \
-        --dynamic-dim 0:0=1..16@batch --dynamic-dim 0:1=1..256@length \
-        --dynamic-dim 1:0=1..16@batch --dynamic-dim 1:1=1..256@length
+enginesmith prepare examples/minilm.py --out-dir build
 """
 
 from torch import nn

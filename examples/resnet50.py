@@ -1,7 +1,6 @@
 """ResNet-50 with a free batch. It needs transformers, which downloads the weights on first use.
 
-    enginesmith prepare examples/resnet50.py --onnx-out m.onnx --npz-out m.npz --reference-out ref.npz \
-        --dynamic-dim 0:0=1..16@batch
+enginesmith prepare examples/resnet50.py --out-dir build
 """
 
 import torch

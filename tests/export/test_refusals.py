@@ -51,7 +51,11 @@ CASES = {
     "ends between the steps": Case(
         "return x.view(-1, 4, 3)  # here", dims="0:0=1..30", says=("'0:0=4..28'", "multiples of 4")
     ),
-    "axes that must be tied": Case("return x + y  # here", says=("tie 0:0 and 1:0",), **TWO | {"example": (4, 4)}),
+    "a branch of the user's on two equal axes": Case(
+        "return x.sum() + y.sum() * (2 if len(x) == len(y) else 1)  # here",
+        says=("kept only the case",),
+        **TWO | {"example": (4, 4)},
+    ),
     "a corner that cannot run": Case(
         "return self.table[len(x) - len(y) + 31] if len(x) - len(y) < 31 else 1 / 0  # here",
         init="self.table = torch.randn(64)",
@@ -59,14 +63,17 @@ CASES = {
         **TWO,
     ),
     "a branch on values": Case("return x * 2 if x.sum() > 0 else x  # here", says=("0:0", "torch.where")),
-    "values that set a shape": Case(
-        "return x[: count.item()]  # here",
-        parameters="x, count",
-        args="torch.randn(n, 3), torch.tensor(2)",
-        says=("input 1 (count): its values set a shape",),
+    "values of a free length that set a shape": Case(
+        "return x[: counts.max().item()]  # here",
+        parameters="x, counts",
+        dims="0:0=1..32 1:0=1..4",
+        args="torch.randn(n, 3), torch.tensor([1, 2])",
+        says=("input 1 (counts): its values set a shape",),
     ),
     "dropout that ignores eval mode": Case("return F.dropout(x, 0.5)  # here", says=("is random",)),
-    "noise too faint to measure": Case("return x + 1e-7 * torch.randn_like(x)  # here", says=("random numbers",)),
+    "noise too faint to measure": Case(
+        "return x + 1e-7 * torch.randn_like(x)  # here", says=("random numbers", "--noise-inputs")
+    ),
     "an operator that ONNX lacks": Case("return torch.linalg.svdvals(x)  # here", says=("no operator", "svd")),
     "a constant before the free axis": Case(
         "return x.topk(k, dim=0).values  # here",

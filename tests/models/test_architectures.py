@@ -1,4 +1,4 @@
-"""Each model of docs/models.md through prepare, `cpu`, `rtx` in fp16 and verify, with the result that the page gives."""
+"""Each model of docs/models.md through prepare, `cpu`, `rtx` in fp16 and verify, with its published result."""
 
 from pathlib import Path
 

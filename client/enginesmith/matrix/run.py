@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from enginesmith import terminal
 from enginesmith.matrix.config import Config, Model, PrepareKeys
@@ -96,6 +97,8 @@ def _prepare(model: Model, folder: Path) -> EnginesmithError | None:
 
 def _submit(client: Client, cell: Cell, cache: bool) -> None:
     options = cell.model.options
+    build: dict[str, Any] = {keyword_of(name): value for name, value in cell.build}
+    build["arch_spec"] = cell.model.as_typed(cell.build.target)
     cell.job = client.compile(
         cell.folder / "model.onnx",
         cell.folder / "model.npz",
@@ -104,8 +107,7 @@ def _submit(client: Client, cell: Cell, cache: bool) -> None:
         wait_for_worker=options.wait_for_worker,
         cache=cache,
         wait=False,
-        **{keyword_of(name): value for name, value in cell.build}
-        | {"arch_spec": cell.model.as_typed(cell.build.target)},
+        **build,
     )
     terminal.status(f"{terminal.one_line(cell.title)}: job {cell.job.id}")
 
