@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from enginesmith_runtime.pending import Pending, as_arguments
 from enginesmith_runtime.runner import DeviceArray
 from enginesmith_shared.errors import InputError, InvalidShapeError
 from enginesmith_shared.formats.npz import Array, Arrays
-from enginesmith_shared.formats.signature import axis_label
+from enginesmith_shared.formats.signature import Shapes, Signature, axis_label
 
 if TYPE_CHECKING:
     from enginesmith_runtime.session import Session
@@ -84,16 +84,14 @@ class State:
         self._values = {input: outputs.pop(output) for output, input in self._links.items()}
 
     def _checked(self, given: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
-        inputs = self._session.inputs
-        values = self._current()
-        feeds = values | inputs.convert(
-            {**given, **{name: values[name] for name in self._to_convert if name in values}}
-        )
-        if len(self._values) < len(self._links):
-            feeds |= self._zeros(feeds)
-        return feeds, inputs.profile_for(feeds)
+        inputs, values = self._session.inputs, self._current()
+        unconverted = {name: values[name] for name in self._to_convert if name in values}
+        feeds = values | inputs.convert({**given, **unconverted})
+        if len(values) == len(self._links):
+            return feeds, inputs.profile_for(feeds)
+        return self._with_zeros(feeds)
 
-    def _zeros(self, feeds: Mapping[str, Any]) -> Arrays:
+    def _with_zeros(self, feeds: dict[str, Any]) -> tuple[dict[str, Any], int]:
         """For the state that has no value yet. A size that no input gives is 0."""
         signature = self._session.signature
         given = {
@@ -103,19 +101,28 @@ class State:
             for axis, size in zip(spec.shape, feeds[spec.name].shape, strict=False)
             if isinstance(axis, str)
         }
-        shapes, zeros = signature.shapes_for(dict.fromkeys(signature.profiles[0], 0) | given), {}
-        for index, spec in enumerate(signature.inputs):
-            if spec.name in feeds:
-                continue
-            for dim, (axis, (low, high)) in enumerate(zip(spec.shape, signature.input_dims_range(index), strict=True)):
-                if axis not in given and not low <= shapes[spec.name][dim] <= high:
-                    raise InvalidShapeError(
-                        f"{axis_label(index, spec.name, dim)}: state with no initial value starts at size "
-                        f"{shapes[spec.name][dim]}, which is outside the range {low}..{high}",
-                        "give start a value for it, or prepare again with a range that starts at 0",
-                    )
-            zeros[spec.name] = np.zeros(shapes[spec.name], spec.dtype)
-        return zeros
+        shapes = signature.shapes_for(dict.fromkeys(signature.profiles[0], 0) | given)
+        zeros = {
+            spec.name: np.zeros([max(size, 0) for size in shapes[spec.name]], spec.dtype)
+            for spec in signature.inputs
+            if spec.name not in feeds
+        }
+        try:
+            return feeds | zeros, self._session.inputs.profile_for(feeds | zeros)
+        except InvalidShapeError:
+            _require_start_in_range(signature, {name: shapes[name] for name in zeros}, given)
+            raise
 
     def _copy(self, value: Array | DeviceArray) -> Array:
         return self._session.inputs.on_host(value).copy()
+
+
+def _require_start_in_range(signature: Signature, shapes: Shapes, given: Collection[str]) -> None:
+    for index, spec in enumerate(signature.input_ranges()):
+        for axis, (dim, size) in enumerate(zip(spec.dims, shapes.get(spec.name, ()), strict=False)):
+            if dim.symbol not in given and not dim.min <= size <= dim.max:
+                raise InvalidShapeError(
+                    f"{axis_label(index, spec.name, axis)}: state with no initial value starts at size {size}, "
+                    f"which is outside the range {dim.min}..{dim.max}",
+                    "give start a value for it, or prepare again with a range that starts at 0",
+                ) from None

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import importlib.util
 import platform
+from contextlib import closing
 
 from enginesmith.doctor.findings import Finding
 from enginesmith_runtime.devices import Gpu, find_gpus, list_gpus, platform_name
-from enginesmith_runtime.trt.cuda import Driver, NoDriverError, NoGpuError
+from enginesmith_runtime.trt.cuda import Context, Driver, NoDriverError, NoGpuError
 from enginesmith_runtime.trt.library import load_tensorrt, require_driver_for, start
 from enginesmith_shared import __version__
 from enginesmith_shared.backends import BACKENDS, Backend
@@ -50,13 +51,19 @@ def library(backend: Backend) -> list[Finding]:
     try:
         version = (load_tensorrt(backend) if info.is_tensorrt else require(module, info.extra)).__version__
         if info.is_tensorrt and find_gpus():
-            require_driver_for(backend, Driver())
-            start(backend, "Runtime")
+            _try_to_start(backend)
     except EnginesmithError as error:
         if importlib.util.find_spec(module):
             return [Finding.of_error(name, error)]
         return [Finding(name=name, state="absent", detail=f"not installed; enginesmith[{info.extra}] has it")]
     return [Finding(name=name, state="ok", detail=version)]
+
+
+def _try_to_start(backend: Backend) -> None:
+    driver = Driver()
+    require_driver_for(backend, driver)
+    with closing(Context(driver, 0)) as context, context.current():
+        start(backend, "Runtime")
 
 
 def _no_gpu(hint: str | None = None) -> Finding:

@@ -6,7 +6,7 @@ import ctypes
 import math
 import weakref
 from collections import deque
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -55,16 +55,12 @@ class GpuArray(DeviceArray):
 
     def _make_wait(self, consumer: int | None) -> None:
         driver = Driver()
-        context = Context(driver, self.gpu)
-        try:
-            with context.current():
-                event = driver.call("cuEventCreate", driver.api.CUevent_flags.CU_EVENT_DEFAULT)
-                try:
-                    order_streams(driver, event, self.stream, consumer)
-                finally:
-                    driver.call("cuEventDestroy", event)
-        finally:
-            context.release()
+        with closing(Context(driver, self.gpu)) as context, context.current():
+            event = driver.call("cuEventCreate", driver.api.CUevent_flags.CU_EVENT_DEFAULT)
+            try:
+                order_streams(driver, event, self.stream, consumer)
+            finally:
+                driver.call("cuEventDestroy", event)
 
 
 class Pool:
@@ -102,10 +98,8 @@ class _Loan:
 
 
 def _free(buffer: Buffer, context: Context) -> None:
-    with suppress(ExecutionError), context.current():  # after a fault CUDA fails every call
+    with suppress(ExecutionError), closing(context), context.current():  # after a fault CUDA fails every call
         buffer.free()
-    with suppress(ExecutionError):
-        context.release()
 
 
 class _DLTensorHead(ctypes.Structure):

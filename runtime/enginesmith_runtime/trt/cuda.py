@@ -101,7 +101,7 @@ class Context:
         finally:
             self.driver.call("cuCtxPopCurrent")
 
-    def release(self) -> None:
+    def close(self) -> None:
         self.driver.call("cuDevicePrimaryCtxRelease", self._device)
 
 

@@ -123,7 +123,7 @@ class Stream:
             with self.current():
                 self._owned.close()
         finally:
-            self._context.release()
+            self._context.close()
 
 
 def order_streams(driver: Driver, event: Any, first: int | None, then: int | None) -> None:
