@@ -36,8 +36,8 @@ CASES = {
         init="self.bias = nn.Parameter(torch.randn(3, 32, 32))",
     ),
     "placeholder ids that follow another input's rows": Case(
-        "rows = self.embed(ids)[ids == 0] + patches.flatten(0, 1)\n"
-        "return self.embed(ids).masked_scatter((ids == 0)[..., None], rows)",
+        "torch._check_tensor_all((ids == 0).sum() == 2 * len(patches))\n"
+        "return self.embed(ids).masked_scatter((ids == 0)[..., None], patches)",
         parameters="ids, patches",
         init="self.embed = nn.Embedding(50, 3)",
         dims="ids:1=6..24 patches:0=1..3",

@@ -34,6 +34,11 @@ def _shift(is_left: bool, x: Tensor, other: Tensor | int) -> Tensor:
     return wide.cast(x.dtype)
 
 
+def _all_true(x: Tensor) -> Tensor:
+    """What a model's assertion on values reads. The exporter then drops the assertion."""
+    return x.op("Not").cast(INT32).op("ReduceSum", keepdims=0).equals(0)
+
+
 _LEFT = (
     aten.bitwise_left_shift.Tensor,
     aten.bitwise_left_shift.Tensor_Scalar,
@@ -48,6 +53,7 @@ _RIGHT = (
 )
 TRANSLATIONS = {
     **dict.fromkeys((aten.copysign.Tensor, aten.copysign.Scalar), written(_copy_sign)),
+    aten._is_all_true.default: written(_all_true),
     aten.fmax.default: written(partial(_extreme_of_numbers, "Max")),
     aten.fmin.default: written(partial(_extreme_of_numbers, "Min")),
     **dict.fromkeys(_LEFT, written(partial(_shift, True))),
