@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -17,6 +17,7 @@ from enginesmith_shared.graph.inference import infer
 from enginesmith_shared.graph.walk import KEEP_KEY, inputs_of, op_of, subgraphs
 from enginesmith_shared.precisions import PRECISIONS, Precision
 from enginesmith_worker.precision import floats, int8
+from enginesmith_worker.precision.calibration import least_error_clips
 from enginesmith_worker.precision.floats import FLOAT_TYPES
 from enginesmith_worker.precision.hazards import find_hazards
 from enginesmith_worker.precision.patterns import match_patterns
@@ -31,6 +32,7 @@ class Plan:
     kept: tuple[KeptNode, ...] = ()
     """The nodes that could, and do not."""
     spans: Spans = field(default_factory=dict)
+    """In int8, the peak of an activation that is quantised is where it is clipped."""
     notices: tuple[str, ...] = ()
 
     def apply(self, model: ir.Model) -> None:
@@ -60,7 +62,8 @@ def plan_precision(
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     _bypass_weight_aliases(graph)
     infer(model)
-    spans = measure_spans(model, samples, scratch, _stated_values(samples, signature)) if samples else {}
+    stated = _stated_values(samples, signature) if samples else []
+    spans = measure_spans(model, samples, scratch, stated) if samples else {}
 
     if PRECISIONS[precision].is_quantised:
         candidates = [node for node in graph if int8.can_quantise(node)]
@@ -84,6 +87,10 @@ def plan_precision(
         for node in graph
         if node in listed and node in reasons
     )
+    if PRECISIONS[precision].is_quantised and lowered:
+        activations = {str(inputs_of(node)[0].name) for node in candidates if node not in reasons}
+        clips = least_error_clips(model, samples, {name: spans[name].peak for name in activations}, scratch, stated)
+        spans |= {name: replace(spans[name], peak=clip) for name, clip in clips.items()}
     notices = _coverage_notices(signature, samples, precision)
     if not lowered:
         notices.append(_nothing_lowered(model, precision, bool(kept)))
