@@ -82,7 +82,9 @@ def compare(client: Client, folder: Path, name: str, calibration: list[Frame], s
                 raise SystemExit(f"the engine differs from spconv at {size} voxels of {name}: {problem}")
             engine, spconv = race(ours, theirs, rounds=ROUNDS)
             detail = f"{engine * 1000:.0f} ms against {spconv * 1000:.0f} ms, one thread"
-            yield Row(f"Lidar backbone, {size:,} voxels, {name}", "spconv's time", engine / spconv, detail, at_most=1)
+            yield Row(
+                f"Lidar backbone, {size:,} voxels, {name}", "spconv's time", engine / spconv, detail, at_most=0.65
+            )
         small = partial(dynamic.run, *frames[SIZES[0]])
         engine, full = race(small, partial(static.run, features, coords), rounds=ROUNDS)
         yield Row(

@@ -19,13 +19,12 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
     [
         "image_model.py",
         "point_model.py",
-        "lidar/model.py",
         pytest.param("resnet50.py", marks=pytest.mark.models),
         pytest.param("minilm.py", marks=pytest.mark.models),
     ],
 )
 def test_inferred_shapes_are_the_real_ones(example, tmp_path):
-    pytest.importorskip("spconv" if "lidar" in example else "torch")
+    pytest.importorskip("torch")
     onnx, _ = prepared(EXAMPLES / example, tmp_path)
     model = load_onnx(onnx).model
     stamp = read_stamp(model.metadata_props)

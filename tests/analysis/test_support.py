@@ -33,9 +33,9 @@ def unary(body, opset=18, **weights):
 def rtx():
     """Says whether TensorRT for RTX parses and builds a model."""
     trt = pytest.importorskip("tensorrt_rtx")
-    from enginesmith_runtime.trt.library import TensorRTLogger
+    from enginesmith_runtime.trt.library import logger_of
 
-    logger = TensorRTLogger(trt)
+    logger = logger_of(trt)
     builder = trt.Builder(logger.native)
 
     def builds(proto):

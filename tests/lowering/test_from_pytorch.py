@@ -21,6 +21,9 @@ CASES = {
         "y = x.clone()\ny[x[:, 0] > 0] = 0\n"
         "return kept[kept[:, 2].argsort()] - kept.mean(0), best, both, y"
     ),
+    "a threshold that every frame passes": Case(
+        "kept = x[x[:, 0].sigmoid() >= -0.5]\nreturn kept * 2 if len(kept) else kept"
+    ),
     "rows that cannot be none": Case(KEPT + "rows = torch.cat([kept, x])\nreturn rows.sum(0) if len(rows) else x"),
     "order": Case(
         "edges = x[:, 0].sort(stable=True).values\n"

@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from enginesmith_runtime.ort.simulation import open_graph
-from enginesmith_runtime.session import visible_outputs
+from enginesmith_runtime.outputs import visible_outputs
 from enginesmith_shared.analysis.support.check import check_support
 from enginesmith_shared.errors import BuildError
 from enginesmith_shared.formats.graph_signature import declared_shape, output_spec

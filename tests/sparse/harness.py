@@ -65,15 +65,18 @@ def build(prepared, folder, target, precision="fp32", npz=None):
 class Forms:
     """A prepared model's two lowerings, both on ONNX Runtime: the one for `cpu` and the one that TensorRT gets."""
 
-    def __init__(self, folder, module, frames, dims=FREE, **options):
+    def __init__(self, folder, module, frames, dims=FREE, is_padded=True, **options):
         self.module = module
         self.result = prepare_module(folder, module, frames, dims, **options)
-        self.sessions = {}
+        self.sessions, self.lowered = {}, {}
         for backend in ("cpu", "tensorrt"):
             model = load_onnx(self.result.onnx).model
-            lower(model, Target(backend))
+            lowered = self.lowered[backend] = lower(model, Target(backend), signature=self.result.signature)
+            assert is_padded == (not lowered.notices) or backend == "cpu", lowered.notices
             save_onnx(model, folder / f"{backend}.onnx")
-            self.sessions[backend] = Session(self.result.signature, "cpu", folder / f"{backend}.onnx", threads=2)
+            self.sessions[backend] = Session(
+                lowered.applied_to(self.result.signature), "cpu", folder / f"{backend}.onnx", threads=2
+            )
 
     def run(self, *arrays):
         return [session.run(*arrays) for session in self.sessions.values()]

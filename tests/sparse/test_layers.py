@@ -179,16 +179,74 @@ def test_a_grid_with_more_cells_than_int32_holds(tmp_path):
     forms.assert_match_spconv(*far_corner(280))
 
 
-@pytest.mark.parametrize(
-    ("layer", "expected"),
-    [
-        (lambda: spconv.SparseAvgPool3d(2), r"layer odd.0 \(SparseAvgPool3d\) is not supported"),
-        (spconv.SparseGlobalAvgPool, r"layer odd.0 \(SparseGlobalAvgPool\) is not supported"),
-    ],
-)
-def test_an_unsupported_layer_is_refused_by_name(tmp_path, layer, expected):
-    with pytest.raises(ExportError, match=expected):
-        prepare_module(tmp_path, Net(lambda net, x: net.odd(x), odd=spconv.SparseSequential(layer())), [frame(20)])
+def test_an_unsupported_layer_is_refused_by_name(tmp_path):
+    layers = spconv.SparseSequential(spconv.spatial.RemoveDuplicate())
+    with pytest.raises(ExportError, match=r"layer odd.0 \(RemoveDuplicate\) is not supported"):
+        prepare_module(tmp_path, Net(lambda net, x: net.odd(x), odd=layers), [frame(20)])
+
+
+def test_pools_and_misaligned_sums_match_their_dense_forms(tmp_path):
+    def body(net, voxels):
+        mean, low = net.mean(voxels), net.down(voxels)
+        return mean.dense(), low.dense(), net.add([mean, low]).dense(), net.largest(voxels), net.average(voxels)
+
+    layers = {
+        "mean": spconv.SparseAvgPool3d(3, 2, 1),
+        "down": spconv.SparseConv3d(4, 4, 1, 2),
+        "add": spconv.tables.AddTableMisaligned(),
+    }
+    net = Net(body, batch=3, **layers, largest=spconv.SparseGlobalMaxPool(), average=spconv.SparseGlobalAvgPool())
+    features, coords = frame(150, batch=2, seed=1)
+    dense = spconv.SparseConvTensor(*map(torch.from_numpy, (np.c_[features, coords[:, 0] * 0 + 1], coords)), SHAPE, 3)
+    sums = nn.functional.avg_pool3d(dense.dense(), 3, 2, 1).numpy()
+    samples = [features[coords[:, 0] == sample] for sample in (0, 1)]
+    for outputs in Forms(tmp_path, net, [frame(99, batch=3)], ["0:0=1..200@N", "1:0=1..200@N"]).run(features, coords):
+        mean, low, added, largest, average = outputs.values()
+        np.testing.assert_allclose(mean, sums[:, :4] / np.maximum(sums[:, 4:], 1e-9), atol=1e-5)
+        np.testing.assert_allclose(added, mean + low, atol=1e-5)
+        np.testing.assert_array_equal(largest, [*(each.max(0) for each in samples), np.zeros(4)])
+        np.testing.assert_allclose(average, [*(each[:, 0].mean() for each in samples), 0], atol=1e-6)
+
+
+class FromOffsets(nn.Module):
+    """The samples come as offsets, and the grid is the frame's own extent, whose last cell a halving may drop."""
+
+    def __init__(self):
+        super().__init__()
+        self.down = spconv.SparseConv3d(4, 3, 2, 2)
+
+    def forward(self, features, cells, offsets):
+        sample = torch.arange(len(offsets) - 1).repeat_interleave(offsets.diff())
+        coords, extent = torch.cat([sample[:, None], cells], 1).int(), (cells.amax(0) + 1).clamp(min=2).tolist()
+        return self.down(spconv.SparseConvTensor(features, coords, extent, offsets.shape[0] - 1))
+
+
+def test_samples_may_come_as_offsets_and_the_grid_from_the_data(tmp_path):
+    def arrays(voxels, batch, shape=SHAPE):
+        features, coords = frame(voxels, shape, batch)
+        coords = coords[coords[:, 0].argsort()]
+        return features, coords[:, 1:].astype(np.int64), np.searchsorted(coords[:, 0], range(batch + 1))
+
+    dims = ["0:0=20..300@N", "1:0=20..300@N", "2:0=2..5"]
+    forms = Forms(tmp_path, FromOffsets(), [arrays(60, 2)], dims, max_grid="20,20,30")
+    assert "may be up to [20, 20, 30]" in forms.result.notices[-1]
+    for sizes in [(50, 1), (300, 4, (5, 7, 9)), (99, 3, (19, 20, 27))]:
+        forms.assert_match_spconv(*arrays(*sizes))
+    assert "has 31 cells, and may have 30" in forms.errors(InvalidValueError, *arrays(200, 2, (4, 4, 31)))
+    features, cells, offsets = arrays(50, 2)
+    assert "do not add up" in forms.errors(InvalidValueError, features, cells, offsets - [0, 0, 1])
+
+
+class Pillars(nn.Module):
+    def forward(self, features, coords):
+        samples = range(coords[:, 0].max().int().item() + 1)
+        return torch.stack([features[coords[:, 0] == sample].sum(0) for sample in samples])
+
+
+def test_a_batch_size_is_read_from_the_coordinates_with_no_spconv_layer(tmp_path):
+    forms = Forms(tmp_path, Pillars(), [frame(40, batch=2)], ["0:0=20..90@N", "1:0=20..90@N"])
+    forms.assert_match_spconv(*frame(25, batch=2))
+    assert "reads for its batch size" in forms.errors(InvalidValueError, *frame(25, batch=3))
 
 
 def test_features_and_coordinates_must_share_a_symbol(tmp_path):

@@ -10,7 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from enginesmith.export.spconv.capacity import reached_cells, worst_case
+from enginesmith.export.spconv.capacity import reach_of, reached_cells
 from enginesmith_shared.errors import FormatVersionError, InputError
 from enginesmith_shared.graph.writer import INT32, INT64, Tensor, Writer
 from enginesmith_shared.rewrites.lowering import lower
@@ -18,6 +18,7 @@ from enginesmith_shared.sparse import lookup
 from enginesmith_shared.sparse.functions import add_functions
 from enginesmith_shared.sparse.geometry import Grid, Window
 from enginesmith_shared.sparse.nodes import DOMAIN, attributes_for
+from enginesmith_shared.sparse.work import BLOCK
 from enginesmith_shared.targets import Target
 
 FLOAT = ir.DataType.FLOAT
@@ -162,8 +163,8 @@ def test_strided_and_transposed_convolution(case, spare, ordered):
         assert counted == [rows]
         assert (cells[rows:, 0] == -1).all()
         assert not ordered or np.array_equal(cells[:rows], results[-1][2])
-    assert np.array_equal(reached_cells(case.coords, case.window, grid), reached[:, 0].nonzero())
-    assert rows <= worst_case(((case.window, grid),)).at(len(case.coords))
+    assert np.array_equal(reached_cells(case.coords, case.window, grid)[0], reached[:, 0].nonzero())
+    assert rows <= reach_of(((case.window, grid),)) * len(case.coords)
 
 
 @settings(max_examples=10)
@@ -192,6 +193,30 @@ def test_overflow_is_counted_in_full_and_faults_nothing(case, ordered):
     coords, links, count = graph.resample(case.window, grid, 1, ordered)
     dense = graph.dense(graph.conv(graph.features, links, case.weight, case.bias), coords, grid)
     assert [counted.item() for _, counted in graph.results(dense, count)] == [reached.sum()] * len(FORMS)
+
+
+@settings(max_examples=8)
+@given(cases(centred=True), st.integers(1, 60))
+def test_convolution_over_the_pairs_alone(case, blocks):
+    """With too few blocks, it says how many it needs, and faults nothing."""
+    graph = case.graph()
+    links = graph.add("Neighbours", [graph.coords], [INT32], attributes_for(case.grid, case.window))
+    *listed, needed = graph.add("Pairs", [links, graph.feed(np.int64([blocks]))], [INT32] * 3 + [INT64])
+    links.shape = listed[2].shape = ir.Shape([None, case.window.taps])
+    graph.features.shape = ir.Shape([None, CHANNELS])
+    parameters = graph.conv(graph.features, links, case.weight, case.bias).producer().inputs[2:]
+    dense = graph.dense(graph.add("PairConv", [graph.features, *listed, *parameters], [FLOAT]), graph.coords, case.grid)
+    model = ir.Model(
+        ir.Graph(graph.inputs, [dense, needed], nodes=graph.nodes, opset_imports={"": 20, DOMAIN: 1}), ir_version=10
+    )
+    lower(model, Target("tensorrt"))
+    result, counted = run(model, graph.feeds)
+    one_tap = torch.eye(case.window.taps).reshape(-1, 1, *case.window.kernel)
+    pairs = (case.convolve(case.occupied, one_tap) * case.occupied).transpose(0, 1).flatten(1).sum(1)
+    pairs[0] += 1
+    assert counted == (pairs / BLOCK).ceil().sum().item()
+    if counted <= blocks:
+        assert_close(result, case.convolve(case.image, case.weight, case.bias) * case.occupied)
 
 
 def run_on_vector(write, *arrays):

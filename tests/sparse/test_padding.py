@@ -1,4 +1,4 @@
-"""What a user's own code does with the rows after a strided layer is right, or refused by name."""
+"""What a user's own code does with the rows after a strided layer is right, whatever their padding."""
 
 import numpy as np
 import pytest
@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from enginesmith_shared.errors import ExportError, InvalidValueError
-from tests.sparse.harness import Forms, Net, build, frame, prepare_module, spconv
+from enginesmith_shared.errors import ExecutionError, InvalidValueError
+from tests.sparse.harness import Forms, Net, build, frame, spconv
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
 
@@ -56,6 +56,16 @@ USES = {
     "unbiased_std": lambda rows, indices: rows.std(0),
     "scattered": scattered,
     "cleared": first_channel_cleared,
+    "flipped": lambda rows, indices: rows.flip(0),
+    "joined": lambda rows, indices: torch.cat([rows, rows[:3], rows[1::2]]),
+    "sorted": lambda rows, indices: rows.sort(0).values,
+    "columns": lambda rows, indices: torch.unique(indices[:, [0, 2, 3]], dim=0),
+    "best": lambda rows, indices: rows.T.topk(min(9, rows.shape[0])).values.reshape(-1),
+    "flat": lambda rows, indices: rows.flatten(),
+    "three": lambda rows, indices: rows[indices[:, 0] > -1][:3].view(12),
+    "turned": lambda rows, indices: rows.T,
+    "masked": lambda rows, indices: rows[indices[:, 1] == 0],
+    "added": lambda rows, indices: torch.zeros(2, 4).index_add_(0, indices[:, 0].long(), rows),
 }
 
 
@@ -91,22 +101,13 @@ def test_tensorrt_builds_every_protected_use(uses, tmp_path):
     assert build(uses.result, tmp_path, "rtx").exists()
 
 
-def test_masks_and_accumulating_scatters_see_only_real_rows(tmp_path):
-    """Apart from the others, since TensorRT for RTX builds none of these."""
-
-    def use(rows, indices):
-        batch = indices[:, 0].long()
-        largest = torch.zeros(2, 4).scatter_reduce(0, batch[:, None].expand(-1, 4), rows, "amax")
-        return rows[indices[:, 1] == 0], torch.zeros(2, 4).index_add_(0, batch, rows), largest
-
-    Forms(tmp_path, after_down(use), [frame(60, batch=2)], ()).assert_match_spconv(*frame(60, batch=2, seed=1))
-
-
 def test_reading_past_the_real_rows_is_an_error(tmp_path):
     forms = Forms(tmp_path, after_down(lambda rows, indices: rows[7]), [frame(30)], ["0:0=7..40@N", "1:0=7..40@N"])
     block = np.int32([(0, 0, 0, x) for x in range(7)])
-    message = forms.errors(InvalidValueError, np.ones((7, 4), np.float32), block)
-    assert "reads 8 of the rows after layer down, and this frame has 4" in message
+    with pytest.raises(InvalidValueError, match="reads 8 of the rows after layer down, and this frame has 4"):
+        forms.sessions["tensorrt"].run(np.ones((7, 4), np.float32), block)
+    with pytest.raises(ExecutionError, match="out of data bounds"):
+        forms.sessions["cpu"].run(np.ones((7, 4), np.float32), block)
 
 
 def test_statistics_of_an_empty_frame_are_zero(tmp_path):
@@ -129,22 +130,8 @@ def test_a_sparse_tensor_can_be_rebuilt_from_padded_rows(tmp_path):
     Forms(tmp_path, net, [frame(60, batch=2)]).assert_match_spconv(*frame(45, batch=2))
 
 
-@pytest.mark.parametrize(
-    ("use", "named"),
-    [
-        (lambda rows, indices: rows.flip(0), "flip"),
-        (lambda rows, indices: torch.cat([rows, rows]), "cat"),
-        (lambda rows, indices: rows.reshape(4, -1).sum(1), "Reshape"),
-        (lambda rows, indices: functional.avg_pool1d(rows.T, 3, 1, 1).T, "AveragePool"),
-        (lambda rows, indices: rows.sort(0).values, "TopK"),
-    ],
-)
-def test_what_cannot_be_protected_is_refused_with_its_line(tmp_path, use, named):
-    with pytest.raises(ExportError, match=f"{named}.* the rows after layer down") as raised:
-        prepare_module(tmp_path, after_down(use), [frame(30)], ())
-    assert "return self.body(" in raised.value.message
-
-
-def test_rows_on_another_axis_of_an_output_are_refused(tmp_path):
-    with pytest.raises(ExportError, match="output output_0 has the rows of layer down on axis 1"):
-        prepare_module(tmp_path, after_down(lambda rows, indices: rows.T), [frame(30)], ())
+def test_what_cannot_take_padding_is_left_to_tensorrt_with_a_notice(tmp_path):
+    net = after_down(lambda rows, indices: (rows.reshape(4, -1).sum(1), functional.avg_pool1d(rows.T, 3, 1, 1)))
+    forms = Forms(tmp_path, net, [frame(30)], (), is_padded=False)
+    assert "Reshape" in forms.lowered["tensorrt"].notices[0]
+    forms.assert_match_spconv(*frame(30, seed=1))

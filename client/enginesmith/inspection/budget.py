@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from enginesmith.inspection.report import MemoryBudget
 from enginesmith_shared.formats.analysis import MemoryPlan
@@ -17,12 +17,12 @@ Sizes = dict[str, int]
 class _Line:
     """The valid sizes from `low` to `high`. Each place moves the widest symbol by one, and the others in proportion."""
 
-    def __init__(self, low: Sizes, high: Sizes, steps: Mapping[str, Step]) -> None:
-        self._low, self._high, self._steps = low, high, steps
+    def __init__(self, low: Sizes, high: Sizes, signature: Signature) -> None:
+        self._low, self._high, self._signature = low, high, signature
         self.length = max([1, *(high[symbol] - size for symbol, size in low.items())])
 
     def sizes(self, place: int) -> Sizes:
-        return {symbol: self._size(symbol, place) for symbol in self._low}
+        return self._signature.following({symbol: self._size(symbol, place) for symbol in self._low})
 
     def last_fit(self, peak_at: Callable[[int], int], budget: int) -> int | None:
         first_too_large = bisect.bisect_right(range(self.length + 1), budget, key=peak_at)
@@ -31,7 +31,7 @@ class _Line:
     def _size(self, symbol: str, place: int) -> int:
         low = self._low[symbol]
         size = low + (self._high[symbol] - low) * place // self.length
-        step = self._steps.get(symbol, Step())
+        step = self._signature.steps.get(symbol, Step())
         return next((valid for valid in range(size, low, -1) if valid in step), low)
 
 
@@ -43,7 +43,7 @@ def planned_budget(
         return peak_of(dict(sizes))
 
     def largest(low: Sizes, high: Sizes) -> Sizes | None:
-        line = _Line(low, high, signature.steps)
+        line = _Line(low, high, signature)
         place = line.last_fit(lambda place: remembered(tuple(line.sizes(place).items())), budget)
         return None if place is None else line.sizes(place)
 
@@ -52,8 +52,9 @@ def planned_budget(
     low, high = (plan.opt, plan.max) if plan.opt.peak <= budget else (plan.min, plan.opt)
     sizes = largest(low.sizes, high.sizes) or low.sizes
     alone: dict[str, int | None] = {}
-    if len(sizes) > 1:
-        for symbol, least in plan.min.sizes.items():
+    leaders = {symbol: least for symbol, least in plan.min.sizes.items() if symbol not in signature.relations}
+    if len(leaders) > 1:
+        for symbol, least in leaders.items():
             found = largest({**plan.max.sizes, symbol: least}, plan.max.sizes)
             alone[symbol] = found[symbol] if found else None
     peak = remembered(tuple(sizes.items()))
@@ -65,7 +66,7 @@ def interpolated_budget(signature: Signature, plan: MemoryPlan, budget: int) -> 
     if settled := _settled(plan, budget):
         return settled
     low, high = (plan.opt, plan.max) if plan.opt.peak <= budget else (plan.min, plan.opt)
-    line = _Line(low.sizes, high.sizes, signature.steps)
+    line = _Line(low.sizes, high.sizes, signature)
 
     def peak_at(place: int) -> int:
         return low.peak + (high.peak - low.peak) * place // line.length

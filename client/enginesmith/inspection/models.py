@@ -37,20 +37,19 @@ def inspect_model(
     path: Path, target: Target | None, precision: Precision, budget: int | None, npz: StrPath | None
 ) -> Inspection:
     file = load_onnx(path, weights=False)
-    planner = Planner(file.model, precision, target.backend if target else None)
-    signature = None
-    if npz is not None or STAMP_KEY in file.model.metadata_props:
-        resolved = resolve_model(file, npz)
-        signature = resolved.signature
-        fields = _with_ranges(planner, signature, budget)
-        notices = resolved.notices
+    resolved = resolve_model(file, npz) if npz is not None or STAMP_KEY in file.model.metadata_props else None
+    signature = resolved.signature if resolved else None
+    planner = Planner(file.model, precision, target.backend if target else None, signature)
+    if resolved:
+        fields, notices = _with_ranges(planner, resolved.signature, budget), resolved.notices
     else:
         fields, notices = _as_declared(file, planner, budget)
     if target:
         support = check_support(file.model, target, precision, signature)
         verdict = ask_parser(support)
         fields |= {"unsupported": verdict.findings, "checked_by": verdict.checked_by, "rewrites": support.rewrites}
-        if signature and any(map(memory_cost, support.rewrites)):
+        fields["sparse_layers"] = support.sparse_layers
+        if signature and not planner.padded and any(map(memory_cost, support.rewrites)):
             fields["rewritten_memory"] = Planner(support.model, precision, target.backend).use_at(signature, "max")
         notices += verdict.notices
     return Inspection.model_validate(
@@ -73,9 +72,13 @@ def _with_ranges(planner: Planner, signature: Signature, budget: int | None) -> 
     def peak_of(sizes: dict[str, int]) -> int:
         return planner.use_at(signature, "max", sizes).peak
 
+    outputs = (planner.padded.applied_to(signature) if planner.padded else signature).outputs
     return {
         "inputs": inputs_of(signature),
-        "outputs": [_output(spec, symbolic[spec.name], ranges, seen) for spec in signature.outputs],
+        "outputs": [_output(spec, symbolic[spec.name], ranges, seen) for spec in outputs],
+        "state": signature.state,
+        "unchecked": signature.unchecked,
+        "sparse_layers": planner.padded.sparse_layers if planner.padded else (),
         "profiles": profiles_of(signature),
         "memory": uses,
         "unsized": plan.unsized,

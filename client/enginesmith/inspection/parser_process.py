@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from enginesmith_runtime.trt.library import TensorRTLogger, load_tensorrt, register_bundled_plugins
+from enginesmith_runtime.trt.library import load_tensorrt, logger_of, register_bundled_plugins, start
 from enginesmith_shared.backends import BACKENDS
 from enginesmith_shared.system.extras import require
 from enginesmith_shared.targets import Target, parse_target
@@ -22,8 +22,8 @@ def _ask_tensorrt(target: Target, model: str) -> dict[str, Any]:
     name = f"{BACKENDS[target.backend].product} {trt.__version__}"
     if target.tensorrt and not f"{trt.__version__}.".startswith(f"{target.tensorrt}."):
         return {"unavailable": f"this is {name}"}
-    logger = TensorRTLogger(trt)
-    builder = trt.Builder(logger.native)
+    logger = logger_of(trt)
+    builder = start(target.backend, "Builder")
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     if target.backend == "tensorrt":
         register_bundled_plugins(trt)

@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic import Field
 
-from enginesmith_shared.formats.analysis import Finding, MemoryUse, RangePoint, UnsizedTensor
+from enginesmith_shared.formats.analysis import Finding, MemoryUse, RangePoint, SparseLayer, UnsizedTensor
 from enginesmith_shared.formats.manifest import MemoryFigures
 from enginesmith_shared.formats.ranges import Range, Step
 from enginesmith_shared.formats.records import Record
-from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.formats.signature import Signature, StateLink
 from enginesmith_shared.precisions import Precision
 
 
@@ -23,6 +23,8 @@ class Axis(Record):
     max: int | None = None
     symbol: str | None = None
     step: Step | None = None
+    follows: str | None = None
+    """Its relation to other symbols, such as `P+S`."""
 
 
 class Input(Record):
@@ -63,6 +65,11 @@ class Inspection(Record):
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
     profiles: tuple[Profile, ...] = ()
+    state: tuple[StateLink, ...] = ()
+    unchecked: bool = False
+    """Whether prepare took the ranges as they were given."""
+    sparse_layers: tuple[SparseLayer, ...] = ()
+    """At the tuned size, as the target computes them, or without one as TensorRT does."""
     memory: dict[RangePoint, MemoryUse] | None
     """None for a bundle that records no plan."""
     unsized: tuple[UnsizedTensor, ...] = ()

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from enginesmith.inspection.report import Axis, Inspection, MemoryBudget
 from enginesmith.terminal import one_line, table
-from enginesmith_shared.formats.analysis import Finding, MemoryUse, RangePoint
+from enginesmith_shared.formats.analysis import Finding, MemoryUse, RangePoint, SparseLayer
 from enginesmith_shared.formats.signature import describe_sizes
 from enginesmith_shared.options import OPTIONS, BuildOptions
 from enginesmith_shared.rewrites.lowering import memory_cost
@@ -16,7 +16,14 @@ _MOST_LISTED = 5
 
 
 def render(report: Inspection) -> str:
-    sections = [_inputs(report), _profiles(report), _outputs(report), _memory(report), _unsized(report)]
+    sections = [
+        _inputs(report),
+        _profiles(report),
+        _outputs(report),
+        _sparse_layers(report),
+        _memory(report),
+        _unsized(report),
+    ]
     sections += [_budget(report.budget, bool(report.unsized))] if report.budget else []
     sections += [_build(report), _support(report)]
     return "\n\n".join(text for section in sections if (text := "\n".join(section)))
@@ -43,6 +50,12 @@ def _inputs(report: Inspection) -> Iterator[str]:
     yield table(("Input", "Type", "Shape, with min..opt..max", "Range of each axis"), rows)
     steps = {axis.symbol: axis.step for each in report.inputs for axis in each.dims or () if axis.step}
     yield from (f"{one_line(symbol)} takes only {step}." for symbol, step in steps.items() if step.step > 1)
+    for each in report.inputs:
+        for number, axis in enumerate(each.dims or ()):
+            if axis.follows:
+                yield one_line(f"Axis {number} of {each.name} is always {axis.follows}.")
+    if report.unchecked:
+        yield "The ranges are unchecked: prepare took them as they were given."
 
 
 def _profiles(report: Inspection) -> Iterator[str]:
@@ -55,6 +68,33 @@ def _outputs(report: Inspection) -> Iterator[str]:
     yield table(("Output", "Type", "Shape"), [(each.name, each.dtype, _shape(each.shape)) for each in report.outputs])
     if any(None in (each.shape or ()) for each in report.outputs):
         yield "? is a size that is not known until the model runs."
+    if report.state:
+        links = [f"{link.output} to {link.input}" for link in report.state]
+        yield one_line(f"State, from each call's output to the next one's input: {_some(links)}.")
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return f"{', '.join(names[:_MOST_LISTED])}{more}"
+
+
+def _sparse_layers(report: Inspection) -> Iterator[str]:
+    def work(layers: Sequence[SparseLayer]) -> tuple[str, ...]:
+        done, needed = sum(each.multiply_adds for each in layers), sum(each.needed for each in layers)
+        return (
+            f"{done / 1e6:,.1f} M",
+            f"{done / max(needed, 1):.1f}x",
+            format_bytes(sum(each.bytes_moved for each in layers)),
+        )
+
+    if layers := report.sparse_layers:
+        yield f"Sparse layers at the tuned size, for {report.target or 'TensorRT'}"
+        rows = [
+            (each.name, each.method, each.rows, each.max_rows or "-", f"{each.fill:.0%}", *work([each]))
+            for each in layers
+        ]
+        header = ("Layer", "Method", "Rows", "Ceiling", "Fill", "Multiply-adds", "Over the pairs'", "Moved")
+        yield table(header, [*rows, ("all", "", "", "", "", *work(layers))], right=range(2, 8))
 
 
 def _memory(report: Inspection) -> Iterator[str]:
@@ -84,8 +124,7 @@ def _unsized(report: Inspection) -> Iterator[str]:
     if by_cause:
         yield "Not counted, because their sizes are not known"
     for (reason, cause), names in by_cause.items():
-        more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-        yield one_line(f"  {', '.join(names[:_MOST_LISTED])}{more}")
+        yield one_line(f"  {_some(names)}")
         yield one_line(f"    {reason}: {cause}")
 
 

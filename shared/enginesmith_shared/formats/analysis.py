@@ -64,7 +64,7 @@ class SparseLayer(Record):
     name: str
     rows: int
     max_rows: int | None = None
-    """The ceiling, where a strided layer gives the rows."""
+    """The most that the engine has room for, where it has a ceiling."""
     fill: float
     """The share of its rows' taps that have a voxel under them."""
     method: Literal["all taps", "pairs"]

@@ -1,7 +1,8 @@
-"""The operators that make another number of rows from a count: a slice, a concatenation and a top-k."""
+"""The operators that make another number of rows from a count: a slice, a concatenation, a top-k and a flatten."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Container
 
 import onnx_ir as ir
@@ -64,10 +65,12 @@ def _slice(
         first, last, bound = first.clamp(0, length), last.clamp(0, length), _upper_bound(stop.value)
     else:
         first, last, bound = first.maximum(0).minimum(length - 1), last.clamp(-1, length - 1), None
-    if step > 0 and (begins := _constants(start.value)) and begins[0] < 0:
+    if (begins := _constants(start.value)) and step > 0 and begins[0] < 0:
         bound = -begins[0]
     count = (((last - first) * (1 if step > 0 else -1)).maximum(0) + (abs(step) - 1)) // abs(step)
     capacity = x.length(axis) if bound is None else x.length(axis).minimum(bound)
+    if step == 1 and begins == [0]:
+        return Selected([x if bound is None else x.narrow(axis, 0, capacity)], count)
     places = (capacity.arange() * step + first.cast(INT32)).clamp(0, x.length(axis).cast(INT32) - 1)
     return Selected([x.take(places, axis)], count)
 
@@ -87,4 +90,36 @@ def _top_k(padded: PaddedGraph, node: ir.Node, axis: int, x: Tensor, k: Tensor) 
     return Selected(x.writer.node("TopK", [masked, capacity], [x.dtype, INT64], {"axis": axis, "largest": largest}), k)
 
 
-RESIZINGS: dict[str, Callable[..., Selected]] = {"Slice": _slice, "Concat": _concat, "TopK": _top_k}
+def merged_volumes(node: ir.Node, rows_axis: int, axis: int) -> tuple[int, int]:
+    """For a Reshape that merges rows into `axis`: the sizes that it merges in from before them and from after."""
+    before, after = shape_of(node.inputs[0]), shape_of(node.outputs[0])
+    sides = (before[:rows_axis], after[:axis]), (before[rows_axis + 1 :], after[axis + 1 :])
+    if not all(isinstance(dim, int) and dim for side in sides for dims in side for dim in dims):
+        raise PaddingShows(node)
+    volumes = ([math.prod(int(str(dim)) for dim in dims) for dims in side] for side in sides)
+    (outer, left), (inner, right) = (divmod(given, kept) for given, kept in volumes)
+    if left or right:
+        raise PaddingShows(node)
+    return outer, inner
+
+
+def _flatten(padded: PaddedGraph, node: ir.Node, axis: int, x: Tensor, *_: object) -> Selected:
+    ((rows_axis, rows),) = padded.padded_axes(x.value).items()
+    outer, inner = merged_volumes(node, rows_axis, axis)
+    length, shape = x.length(rows_axis), shape_of(node.outputs[0])
+    merged = x.view(*(dim if isinstance(dim, int) else length * (outer * inner) for dim in shape))
+    run, count = padded.count(rows) * inner, padded.count(rows) * (outer * inner)
+    if outer == 1:
+        return Selected([merged], count)
+    positions = merged.length(axis).arange()
+    runs = (positions // run.maximum(1).cast(INT32)).minimum(outer - 1)
+    places = (positions + runs * (length * inner - run).cast(INT32)).where(positions < count.cast(INT32), 0)
+    return Selected([merged.take(places, axis)], count)
+
+
+RESIZINGS: dict[str, Callable[..., Selected]] = {
+    "Slice": _slice,
+    "Concat": _concat,
+    "TopK": _top_k,
+    "Reshape": _flatten,
+}

@@ -12,6 +12,9 @@ from enginesmith_shared.formats.signature import Check
 from enginesmith_shared.graph.walk import constant_of
 from enginesmith_shared.graph.writer import BOOL, INT32, INT64, Tensor, Writer
 
+LAYER_KEY = "enginesmith.sparse.layer"
+"""In the metadata of the Slice that cuts a strided layer's rows to their number: the layer's name."""
+
 
 class PaddingShows(Exception):
     """Raised by a rule for a node whose result would depend on the padding. Its argument may be the node."""
@@ -29,6 +32,8 @@ class Rows:
     count: Tensor
     """How many are real, as int64[1]."""
     axis: int = 0
+    is_layers: bool = False
+    """Whether a strided layer gives them."""
 
     def capacity(self) -> Tensor:
         return self.holder.length(self.axis)
@@ -44,8 +49,8 @@ class PaddedGraph:
         self._prefix = prefix
         self._hidden_counts: dict[Rows, str] = {}
         self.checks: list[Check] = []
-        self.order_matters = False
-        """Whether the order of some padded rows can show in a result."""
+        self.ordered: set[Rows] = set()
+        """The rows whose order can show in a result."""
         self._rows: dict[str, Rows] = {}
         self._sizes: dict[str, tuple[ir.Value, int]] = {}
         self._names = {value.name for value in graph.outputs}
@@ -60,8 +65,9 @@ class PaddedGraph:
     def has_rows(self, symbol: str) -> bool:
         return symbol in self._rows
 
-    def has_size(self, symbol: str) -> bool:
-        return symbol in self._sizes
+    def note_order(self, *values: ir.Value | None) -> None:
+        """Record that the order of these values' rows can show."""
+        self.ordered.update(rows for value in values for rows in self.padded_axes(value).values())
 
     def remember_sizes(self, values: Sequence[ir.Value]) -> None:
         for value in values:
@@ -136,18 +142,18 @@ class PaddedGraph:
         if nodes := self.writer.take():
             self.graph.insert_before(node, nodes)
 
-    def follow(self, node: ir.Node, change: Callable[[Tensor], Tensor]) -> None:
+    def follow(self, node: ir.Node, change: Callable[[Tensor], Tensor], output: int = 0) -> None:
         """Give the readers of the node's result `change(result)` instead."""
         self.flush(node)
-        old = node.outputs[0]
+        old = node.outputs[output]
         uses = old.uses()
         new = change(self.tensor(old)).value
         self.graph.insert_after(node, self.writer.take())
         new.shape, new.name, old.name = old.shape, old.name, new.name
         for user, index in uses:
             user.replace_input_with(index, new)
-        for index, output in enumerate(self.graph.outputs):
-            if output is old:
+        for index, value in enumerate(self.graph.outputs):
+            if value is old:
                 self.graph.outputs[index] = new
 
     def hide(self, tensor: Tensor, name: str, length: int) -> str:

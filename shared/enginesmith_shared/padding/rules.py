@@ -14,6 +14,7 @@ import onnx_ir as ir
 from enginesmith_shared.graph.walk import operands
 from enginesmith_shared.padding import rules_for_indices, rules_for_sizes, rules_for_values
 from enginesmith_shared.padding.rows import PaddedGraph, PaddingShows, Rows
+from enginesmith_shared.sparse.nodes import kind_of
 
 _RULES: dict[str, Callable[[PaddedGraph, ir.Node], list[Rows] | None]] = {
     **rules_for_values.RULES,
@@ -23,11 +24,13 @@ _RULES: dict[str, Callable[[PaddedGraph, ir.Node], list[Rows] | None]] = {
 
 
 def protect(padded: PaddedGraph, node: ir.Node) -> None:
-    """Rewrite one standard node so that its result does not depend on the padding, or raise `PaddingShows`."""
+    """Rewrite one node so that its result does not depend on the padding, or raise `PaddingShows`."""
     given = rows_in(padded, operands(node))
     kept = rows_in(padded, node.outputs)
     mixed = any(map(padded.mixes_rows, node.outputs))
     if not given and not kept and not mixed:
+        return
+    if kind_of(node) and not mixed and kept <= given:  # a sparse node knows padding by its coordinates, or a count
         return
     known = all(value.shape is not None for value in (*node.inputs, *node.outputs) if value is not None and value.name)
     invented = kept - given and node.op_type not in rules_for_sizes.RULES

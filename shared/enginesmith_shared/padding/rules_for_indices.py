@@ -7,23 +7,25 @@ import math
 import onnx_ir as ir
 
 from enginesmith_shared.formats.signature import Check
+from enginesmith_shared.graph.primitives import extreme
+from enginesmith_shared.graph.walk import is_read
 from enginesmith_shared.graph.writer import INT64, Tensor
 from enginesmith_shared.padding.rows import PaddedGraph, PaddingShows, Rows, axis_of, input_of, shape_of
 
 
 def _top_k(padded: PaddedGraph, node: ir.Node) -> list[Rows]:
-    fill = -math.inf if node.attributes.get_int("largest", 1) else math.inf
-    masked = padded.mask_input(node, 0, fill, [axis_of(node, -1)])
-    if padded.padded_axes(node.outputs[0]).get(axis_of(node, -1)):
+    sign, axis = -1 if node.attributes.get_int("largest", 1) else 1, axis_of(node, -1)
+    masked = padded.mask_input(node, 0, sign * math.inf, [axis])
+    if padded.padded_axes(node.outputs[0]).get(axis):
         raise PaddingShows
     for rows in masked:
-        require_rows(padded, padded.tensor(node.inputs[1]), rows)
+        x, k = map(padded.tensor, node.inputs)
+        require_rows(padded, k, rows)
+        pads, axes = k.like([0]).concat(k), k.like([axis])  # the capacity may be less than k
+        node.replace_input_with(0, x.op("Pad", pads, x.like(extreme(x, sign)), axes).value)
+        if is_read(node.outputs[1]):
+            padded.follow(node, (x.length(axis).squeeze(0) - 1).minimum, 1)
     return masked
-
-
-def _non_zero(padded: PaddedGraph, node: ir.Node) -> list[Rows]:
-    padded.order_matters = True
-    return padded.mask_input(node, 0, 0)
 
 
 def _gather(padded: PaddedGraph, node: ir.Node) -> list[Rows]:
@@ -69,7 +71,7 @@ def _scatter(padded: PaddedGraph, node: ir.Node) -> list[Rows]:
     padded.follow(node, lambda result: result.op("Slice", length.like([0]), length, length.like([axis])))
     node.outputs[0].shape = None
     accumulates = node.attributes.get_string("reduction", "none") != "none"
-    padded.order_matters |= not accumulates or axis in padded.padded_axes(data)
+    padded.note_order(data, None if accumulates and axis not in padded.padded_axes(data) else places)
     return used
 
 
@@ -93,7 +95,7 @@ def require_rows(padded: PaddedGraph, needed: Tensor, rows: Rows) -> None:
 
     PyTorch raises on reading past the last row, and so must the engine, where padding follows it.
     """
-    padded.order_matters = True
+    padded.ordered.add(rows)
     check = Check(
         output=f"{rows.name}/rows_read",
         kind="value",
@@ -105,7 +107,6 @@ def require_rows(padded: PaddedGraph, needed: Tensor, rows: Rows) -> None:
 
 RULES = {
     "TopK": _top_k,
-    "NonZero": _non_zero,
     **dict.fromkeys(("Gather", "GatherElements", "GatherND"), _gather),
     **dict.fromkeys(("ScatterElements", "ScatterND"), _scatter),
 }

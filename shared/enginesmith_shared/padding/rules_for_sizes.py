@@ -47,7 +47,7 @@ def _reshape(padded: PaddedGraph, node: ir.Node) -> None:
 
 
 def _range(padded: PaddedGraph, node: ir.Node) -> None:
-    padded.order_matters = True
+    padded.note_order(node.outputs[0])
     start, _, step = map(padded.tensor, node.inputs)
     node.replace_input_with(1, (start + _output_shape(padded, node).op("Squeeze").cast(start.dtype) * step).value)
 

@@ -35,14 +35,14 @@ _NEUTRAL_ALONG_AXIS = {
 }  # fmt: skip
 
 
-def zero_when_empty(padded: PaddedGraph, node: ir.Node, may_be_zero: Container[str]) -> None:
-    """Make the mean, maximum or minimum of no voxels zero. `may_be_zero` holds the input axes that can be empty."""
+def zero_when_empty(padded: PaddedGraph, node: ir.Node, never_zero: Container[str]) -> None:
+    """Make the mean, maximum or minimum of no voxels zero. `never_zero` holds the input axes that cannot be empty."""
     if node.op_type not in ("ReduceMean", "ReduceMax", "ReduceMin"):
         return
     data = input_of(node)
     if data.shape is None or data.dtype is None or not data.dtype.is_floating_point():
         return
-    at_risk = {axis for axis, dim in enumerate(data.shape) if str(dim) in may_be_zero} | padded.padded_axes(data).keys()
+    at_risk = {axis for axis, dim in enumerate(data.shape) if not isinstance(dim, int) and str(dim) not in never_zero}
     for axis in sorted(at_risk and at_risk.intersection(_reduced_axes(node))):
         some = padded.true_length(data, axis).op("Squeeze") > 0
         padded.follow(node, partial(Tensor.where, condition=some, otherwise=0))
@@ -89,7 +89,7 @@ def _along_axis(padded: PaddedGraph, node: ir.Node) -> list[Rows]:
     else:
         axis = axis_of(node, 0 if by_place else -1)
     masked = padded.mask_input(node, 0, _NEUTRAL_ALONG_AXIS[node.op_type], [axis])
-    padded.order_matters |= by_place and bool(masked)
+    padded.ordered.update(masked if by_place else ())
     return masked
 
 

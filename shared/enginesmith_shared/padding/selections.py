@@ -78,25 +78,26 @@ def _unique(padded: PaddedGraph, node: ir.Node, x: Tensor) -> Selected:
     starts, count = compact(is_first)
     following = starts.rows((positions + 1).minimum(table.length().cast(INT32) - 1))
     counts = following.where(positions + 1 < count.cast(INT32), real.cast(INT32)) - starts
-    firsts, inverse = order.rows(starts), positions.put(order, is_first.cast(INT32).op("CumSum", order.like(0)) - 1)
+    ranks = (is_first.cast(INT32).op("CumSum", order.like(0)) - 1).maximum(0)
+    firsts, inverse = order.rows(starts), positions.put(order.where(is_real, positions), ranks)
     if not node.attributes.get_int("sorted", 1):
         keys = firsts.where(positions < count.cast(INT32), table.length().cast(INT32))
         by_arrival = sort_order(keys.unsqueeze(0)).squeeze(0)
         firsts, counts = firsts.rows(by_arrival), counts.rows(by_arrival)
-        inverse = positions.put(by_arrival, positions).rows(inverse.maximum(0))
+        inverse = positions.put(by_arrival, positions).rows(inverse)
     values = (_flat(x) if axis is None else x).take(firsts, axis or 0)
     return Selected([values, *(each.cast(INT64) for each in (firsts, inverse, counts))], count)
 
 
 def _lexical_order(table: Tensor, is_real: Tensor, row_shape: list[int | None] | None) -> Tensor:
-    """A stable sort by each column in turn, from the last, and then one that puts the padding at the end."""
+    """A stable sort by each column in turn, from the last, with the real rows brought to the front."""
     if row_shape is not None and None in row_shape:
         raise PaddingShows
     columns = [table.column(index) for index in range(int(np.prod(row_shape or [1])))]  # type: ignore[arg-type]
     order = table.length().arange()
-    for keys in (*reversed(columns), ~is_real):
+    for keys in reversed(columns):
         order = order.rows(sort_order(keys.rows(order).unsqueeze(0)).squeeze(0))
-    return order
+    return order.rows(compact(is_real.rows(order))[0])
 
 
 def _suppress(padded: PaddedGraph, node: ir.Node, boxes: Tensor, scores: Tensor, *limits: Tensor | None) -> Selected:

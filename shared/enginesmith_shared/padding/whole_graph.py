@@ -7,14 +7,15 @@ from functools import partial
 
 import onnx_ir as ir
 
+from enginesmith_shared.formats.signature import Check
 from enginesmith_shared.graph.edit import rewrite_node
 from enginesmith_shared.graph.walk import op_of
 from enginesmith_shared.graph.writer import Tensor
 from enginesmith_shared.padding.resizing import RESIZINGS
-from enginesmith_shared.padding.rows import PaddedGraph, PaddingShows, Rows, shape_of
+from enginesmith_shared.padding.rows import LAYER_KEY, PaddedGraph, PaddingShows, Rows, shape_of
 from enginesmith_shared.padding.rules import protect
 from enginesmith_shared.padding.selections import SELECTIONS, Selected, selected_axes
-from enginesmith_shared.padding.symbols import RowSymbols
+from enginesmith_shared.padding.symbols import follow_rows
 
 
 def pad_graph(model: ir.Model) -> tuple[PaddedGraph, dict[str, str]]:
@@ -25,13 +26,13 @@ def pad_graph(model: ir.Model) -> tuple[PaddedGraph, dict[str, str]]:
     graph = model.graph
     for node in (node for body in graph.subgraphs() for node in body if op_of(node) in SELECTIONS):
         raise PaddingShows(node)
-    sources = RowSymbols(model).sources
+    symbols = follow_rows(model)
     padded = PaddedGraph(graph, "padding")
     padded.remember_sizes([*graph.inputs, *graph.initializers.values()])
     for node in list(graph):
         try:
-            if node in sources:
-                _replace_source(padded, node, sources[node])
+            if node in symbols.sources:
+                _replace_source(padded, node, symbols.sources[node], symbols.pinned.get(node))
                 continue
             padded.writer.begin(f"{node.name}/padding", node.metadata_props)
             protect(padded, node)
@@ -43,6 +44,7 @@ def pad_graph(model: ir.Model) -> tuple[PaddedGraph, dict[str, str]]:
     rows_from = {}
     for value in list(graph.outputs):
         axes = padded.padded_axes(value)
+        padded.note_order(value)
         if list(axes) == [0]:
             rows_from[str(value.name)] = padded.hide_count(axes[0])
         elif axes:  # the runtimes cut only along axis 0
@@ -81,8 +83,11 @@ def _cut(tensor: Tensor, counts: dict[int, Tensor]) -> Tensor:
     return tensor
 
 
-def _replace_source(padded: PaddedGraph, node: ir.Node, axes: dict[int, int]) -> None:
-    own_writer, found = padded.writer, list[Selected]()
+def _replace_source(padded: PaddedGraph, node: ir.Node, axes: dict[int, int], pinned: int | None) -> None:
+    own_writer, found, layer = padded.writer, list[Selected](), node.metadata_props.get(LAYER_KEY)
+    name = layer or str(node.name)
+    source = f"{'layer' if layer else 'node'} {name}"
+    padded.note_order(*node.inputs)
     index, axis = next(iter(axes.items()))
     symbol = str(shape_of(node.outputs[index])[axis])
 
@@ -90,15 +95,24 @@ def _replace_source(padded: PaddedGraph, node: ir.Node, axes: dict[int, int]) ->
         padded.writer = operands[0].writer
         lowering = SELECTIONS.get(node.op_type) or partial(_resize, axis)
         found.append(lowering(padded, node, *operands))
-        return found[0].results
+        if pinned is None:
+            return found[0].results
+        message = f"the model takes it that {source} gives {pinned} rows, and on this frame it does not"
+        check = Check(output=f"{name}/rows", kind="value", message=message, hint="pass a frame on which the model runs")
+        padded.check((~found[0].count.equals(pinned)).count(), None, check)
+        return [
+            each.take(each.writer.constant(range(pinned)).minimum(each.length(axes[index]) - 1), axes[index])
+            if index in axes
+            else each
+            for index, each in enumerate(found[0].results)
+        ]
 
-    name, values = str(node.name), rewrite_node(node, write, in_fp32=node.op_type in _COMPARING)
+    values = rewrite_node(node, write, in_fp32=node.op_type in _COMPARING)
     padded.writer = own_writer
-    if not padded.has_rows(symbol):
+    if pinned is None and not padded.has_rows(symbol):
         holder = next(value for value in values if symbol in map(str, shape_of(value)))
-        padded.add_rows(
-            symbol, Rows(name, f"node {name}", padded.tensor(holder), padded.tensor(found[0].count.value), axis)
-        )
+        count = padded.tensor(found[0].count.value)
+        padded.add_rows(symbol, Rows(name, source, padded.tensor(holder), count, axis, layer is not None))
     padded.remember_sizes(values)
 
 

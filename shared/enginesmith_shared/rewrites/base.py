@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from enginesmith_shared.formats.signature import Check, Signature
+from enginesmith_shared.formats.analysis import SparseLayer
+from enginesmith_shared.formats.signature import Capacity, Check, ProfilePoint, Signature
 from enginesmith_shared.precisions import Precision
 from enginesmith_shared.targets import Target
 
@@ -24,6 +25,14 @@ class Context:
     rows_from: dict[str, str] = field(default_factory=dict)
     """For each output that a rewrite padded, the hidden output that has its true length."""
     checks: list[Check] = field(default_factory=list)
+    capacities: list[Capacity] = field(default_factory=list)
+    sparse_layers: list[SparseLayer] = field(default_factory=list)
+
+    def graph_shapes(self, point: ProfilePoint) -> dict[str, tuple[int, ...]] | None:
+        """The shapes of the inputs, with those that rewrites have added."""
+        if self.signature is None:
+            return None
+        return self.signature.model_copy(update={"capacities": tuple(self.capacities)}).graph_shapes(point)
 
 
 def for_any_target(context: Context) -> bool:

@@ -2,22 +2,36 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import onnx_ir as ir
 from onnx_ir.passes.common import CommonSubexpressionEliminationPass
 
 from enginesmith_shared.graph.inference import infer
-from enginesmith_shared.graph.walk import all_nodes, node_ref, op_of
+from enginesmith_shared.graph.walk import node_ref
 from enginesmith_shared.rewrites.base import Context, Rewrite, for_rtx, for_tensorrt
 from enginesmith_shared.rewrites.by_node import typed_nodes
+
+if TYPE_CHECKING:
+    from enginesmith_shared.padding.rows import PaddedGraph
 
 _IN_NO_TENSORRT = ("Compress", "Unique")
 _NOT_IN_RTX = (*_IN_NO_TENSORRT, "NonMaxSuppression", "NonZero")
 
 
 def run(model: ir.Model, context: Context) -> bool:
-    lacking = _NOT_IN_RTX if for_rtx(context) else _IN_NO_TENSORRT
-    if not typed_nodes(model, lacking, lambda node: True):
+    if not _lacking(model, context):
         return False
+    pad(model, context)
+    return True
+
+
+def _lacking(model: ir.Model, context: Context) -> list[ir.Node]:
+    return typed_nodes(model, _NOT_IN_RTX if for_rtx(context) else _IN_NO_TENSORRT, lambda node: True)
+
+
+def pad(model: ir.Model, context: Context) -> PaddedGraph | None:
+    """Pad every size that depends on data. If some node cannot take padding, none is padded, and this gives None."""
     from enginesmith_shared.padding.rows import PaddingShows  # the rest loads SymPy
     from enginesmith_shared.padding.whole_graph import cut_each_selection, pad_graph
 
@@ -27,21 +41,20 @@ def run(model: ir.Model, context: Context) -> bool:
     try:
         padded, rows_from = pad_graph(copy)
     except PaddingShows as shown:
-        nodes = typed_nodes(model, lacking, lambda node: True)
-        culprit = shown.args[0] if shown.args else next(n for n in all_nodes(model.graph) if op_of(n) in lacking)
+        nodes = _lacking(model, context)
         try:
             cut_each_selection(nodes)
         except PaddingShows:
-            return True  # the support check names what is left
+            return None  # the support check names what is left
         context.notices.append(
-            f"{node_ref(culprit)} cannot take padded rows, so sizes that depend on data are left to TensorRT, "
+            f"{node_ref(shown.args[0])} cannot take padded rows, so sizes that depend on data are left to TensorRT, "
             "which makes the GPU wait for each count"
         )
-        return True
+        return None
     model.graph = copy.graph
     context.rows_from.update(rows_from)
     context.checks.extend(padded.checks)
-    return True
+    return padded
 
 
 rewrite = Rewrite(

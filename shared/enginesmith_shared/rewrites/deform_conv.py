@@ -7,7 +7,6 @@ import onnx_ir as ir
 
 from enginesmith_shared.graph.walk import inputs_of
 from enginesmith_shared.graph.writer import FLOAT, Tensor
-from enginesmith_shared.rewrites.base import for_rtx
 from enginesmith_shared.rewrites.by_node import by_node
 
 
@@ -43,6 +42,4 @@ def _is_planar(node: ir.Node) -> bool:
     return weight is not None and len(weight) == 4 and weight.is_static()
 
 
-rewrite = by_node(
-    ["DeformConv"], _write, when=_is_planar, applies=for_rtx, in_fp32=True, memory="a copy of its input for each tap"
-)
+rewrite = by_node(["DeformConv"], _write, when=_is_planar, in_fp32=True, memory="a copy of its input for each tap")

@@ -11,7 +11,9 @@ from enginesmith_shared.sparse.nodes import DOMAIN
 
 
 def run(model: ir.Model, context: Context) -> bool:
-    changed = inline_functions(model, keep=lambda domain, name: domain == DOMAIN)
+    for identifier in [identifier for identifier in model.functions if identifier[0] == DOMAIN]:
+        del model.functions[identifier]  # no build uses these bodies, and inferring shapes through them is slow
+    changed = inline_functions(model, keep=lambda domain, name: False)
     RemoveUnusedOpsetsPass()(model)
     return changed
 

@@ -21,10 +21,10 @@ def run(model: ir.Model, context: Context) -> bool:
     def largest_shapes() -> dict[str | None, tuple[object, ...] | None]:
         from enginesmith_shared.analysis.shapes.inference import Inference  # loads SymPy
 
-        if context.signature is None:
+        if (shapes := context.graph_shapes("max")) is None:
             return {}
         inference = Inference(model)
-        inference.run(context.signature.shapes_for(context.signature.sizes_at("max")))
+        inference.run(shapes)
         return {value.name: inference.shape_of(value) for value in values_of(inference.model.graph)}
 
     def is_long(node: ir.Node) -> bool:

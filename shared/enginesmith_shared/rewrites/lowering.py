@@ -10,7 +10,8 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from enginesmith_shared.errors import BuildError, InputError
-from enginesmith_shared.formats.signature import Check, Signature
+from enginesmith_shared.formats.analysis import SparseLayer
+from enginesmith_shared.formats.signature import Capacity, Check, Signature
 from enginesmith_shared.precisions import Precision
 from enginesmith_shared.rewrites.base import Context, Rewrite
 from enginesmith_shared.rewrites.order import REWRITES
@@ -26,14 +27,17 @@ class Lowered:
     notices: tuple[str, ...]
     rows_from: Mapping[str, str]
     checks: tuple[Check, ...]
+    capacities: tuple[Capacity, ...]
+    sparse_layers: tuple[SparseLayer, ...]
 
     def applied_to(self, signature: Signature) -> Signature:
-        """The signature of the lowered graph, which may have more hidden outputs than the model."""
+        """The signature of the lowered graph, which may have more hidden inputs and outputs than the model."""
         outputs = tuple(
             spec.model_copy(update={"rows_from": self.rows_from.get(spec.name, spec.rows_from)})
             for spec in signature.outputs
         )
-        return signature.model_copy(update={"outputs": outputs, "checks": (*signature.checks, *self.checks)})
+        checks = (*signature.checks, *self.checks)
+        return signature.model_copy(update={"outputs": outputs, "checks": checks, "capacities": self.capacities})
 
     @property
     def same_arithmetic(self) -> bool:
@@ -41,22 +45,37 @@ class Lowered:
 
 
 def lower(
-    model: ir.Model, target: Target | None, precision: Precision = "fp32", signature: Signature | None = None
+    model: ir.Model,
+    target: Target | None,
+    precision: Precision = "fp32",
+    signature: Signature | None = None,
+    *,
+    before: str | None = None,
 ) -> Lowered:
     """Run the rewrites that apply, in place.
 
     For a target, that leaves one sorted graph of named nodes that are all used, ready to be put in `precision`.
     With no target, only the rewrites that every target needs are run, and the rest of the graph stays as it is.
+    `before` names a rewrite to stop at.
     """
     context, applied = Context(target, precision, signature), []
     if target:
         _tidy(model)
     for name, rewrite in _REWRITES.items():
+        if name == before:
+            break
         if rewrite.applies(context) and _run(name, model, context):
             applied.append(name)
             if target:
                 _tidy(model)
-    return Lowered(tuple(applied), tuple(context.notices), context.rows_from, tuple(context.checks))
+    return Lowered(
+        tuple(applied),
+        tuple(context.notices),
+        context.rows_from,
+        tuple(context.checks),
+        tuple(context.capacities),
+        tuple(context.sparse_layers),
+    )
 
 
 def _run(name: str, model: ir.Model, context: Context) -> bool:

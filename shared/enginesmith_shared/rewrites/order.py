@@ -4,12 +4,12 @@ REWRITES = (
     "declare_inputs",
     "inline_functions",
     "accumulating_scatter_nd",  # before the sparse operators, whose own indices never repeat
-    "sparse_operators",
     "attention_nan_guards",
     "raise_opset",
     "squeeze_axes",
     "sequences",
     "function_bodies",
+    "sparse_capacities",
     "data_dependent_sizes",  # before the rest, whose results have no padding rules
     "quantised_operators",
     "narrow_types",  # after what casts to such types, and before what computes on integers
@@ -26,5 +26,6 @@ REWRITES = (
     "deform_conv",
     "dft",
     "one_dimension",
+    "sparse_operators",  # late, since its thousands of nodes need no other rewrite and would slow each one
     "narrow_float64",
 )

@@ -1,56 +1,60 @@
 """Replaces the sparse nodes with standard ones.
 
-ONNX Runtime gets exact sizes in fp32. In a lower precision it gets TensorRT's graph, so that it rounds where
-TensorRT would.
+ONNX Runtime gets exact sizes in fp32. In a lower precision it gets one product for each layer, which is what a
+quantiser takes, and rounds once for each row.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from enginesmith_shared.errors import FormatVersionError, InputError
+from enginesmith_shared.errors import InputError
 from enginesmith_shared.graph.edit import replace_outputs
-from enginesmith_shared.graph.walk import inputs_of
+from enginesmith_shared.graph.walk import KEEP_KEY, inputs_of
 from enginesmith_shared.graph.writer import Tensor, Writer
 from enginesmith_shared.precisions import PRECISIONS
 from enginesmith_shared.rewrites.base import Context, Rewrite, for_tensorrt
 from enginesmith_shared.sparse.exact import PairMap
-from enginesmith_shared.sparse.nodes import DOMAIN, VERSION, kind_of, node_settings
+from enginesmith_shared.sparse.nodes import DOMAIN, kind_of, node_settings
+
+if TYPE_CHECKING:
+    from enginesmith_shared.sparse.operators.base import SparseOperator
 
 
 def run(model: ir.Model, context: Context) -> bool:
     if DOMAIN not in model.opset_imports:
         return False
-    if model.opset_imports[DOMAIN] > VERSION:
-        raise FormatVersionError("the model's sparse operators come from a newer release", "upgrade enginesmith")
+    from enginesmith_shared.sparse.operators.table import OPERATORS  # loads SymPy, which dense models do without
+
     is_exact = not for_tensorrt(context) and not PRECISIONS[context.precision].is_low
     writer = Writer()
     maps: dict[ir.Value, PairMap] = {}
     nodes = [node for node in model.graph if node.domain == DOMAIN]
     for node in nodes:
-        writer.begin(node.name or node.op_type, node.metadata_props)
+        operator = OPERATORS.get(str(kind_of(node)))
+        kept = {KEEP_KEY: "1"} if operator and operator.in_fp32 else {}
+        writer.begin(node.name or node.op_type, node.metadata_props | kept)
         inputs = [maps.get(value) or Tensor(writer, value) for value in inputs_of(node)]
         tensors = {}
-        for value, result in zip(node.outputs, _write_body(node, inputs, is_exact), strict=True):
+        for value, result in zip(node.outputs, _write_body(node, operator, inputs, is_exact), strict=True):
             if isinstance(result, Tensor):
                 tensors[value] = result
             else:
                 maps[value] = result
         replace_outputs(node, writer, tensors)
     model.graph.remove(nodes, safe=True)
-    for identifier in [identifier for identifier in model.functions if identifier[0] == DOMAIN]:
-        del model.functions[identifier]
     del model.opset_imports[DOMAIN]
     return True
 
 
-def _write_body(node: ir.Node, inputs: list[Tensor | PairMap], is_exact: bool) -> Sequence[Tensor | PairMap]:
-    from enginesmith_shared.sparse.operators.table import OPERATORS  # loads SymPy, which dense models do without
-
+def _write_body(
+    node: ir.Node, operator: SparseOperator | None, inputs: list[Tensor | PairMap], is_exact: bool
+) -> Sequence[Tensor | PairMap]:
     try:
-        operator = OPERATORS[str(kind_of(node))]
+        assert operator is not None
         return (operator.exact if is_exact else operator.padded)(*inputs, **node_settings(node))
     except (KeyError, TypeError, ValueError, AssertionError) as error:
         raise InputError(

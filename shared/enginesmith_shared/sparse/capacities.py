@@ -17,14 +17,13 @@ def fit_capacities(model: ir.Model) -> None:
     hidden = [value for value in graph.inputs if str(value.name).startswith(PREFIX)]
     for value in hidden:
         (length,) = value.consumers()
-        check = next(
-            node
-            for node in length.outputs[0].consumers()
-            if op_of(node) == "Concat"
-            and any(each.outputs[0].is_graph_output() for each in node.outputs[0].consumers())
-        )
+        check = next(node for node in length.outputs[0].consumers() if _is_check(node))
         assert check.inputs[0] is not None
         replace_node(length, Tensor(Writer(str(value.name)), check.inputs[0]).maximum(1))
         graph.inputs.remove(value)
     if hidden:
         graph.sort()
+
+
+def _is_check(node: ir.Node) -> bool:
+    return op_of(node) == "Concat" and any(each.outputs[0].is_graph_output() for each in node.outputs[0].consumers())

@@ -97,23 +97,24 @@ class Bordered:
     """Keys in a grid with a border as wide as a centred window, so that a neighbour's key needs no bounds check."""
 
     def __init__(self, grid: Grid, window: Window) -> None:
-        self._extents = (grid.batch, *(size + border for size, border in zip(grid.shape, window.padding, strict=True)))
+        self.extents = (grid.batch, *(size + border for size, border in zip(grid.shape, window.padding, strict=True)))
         taps = np.array(list(np.ndindex(*window.kernel)))
-        self.steps = (taps * window.dilation - window.padding) @ strides_of(self._extents)[1:]
+        self.steps = (taps * window.dilation - window.padding) @ strides_of(self.extents)[1:]
         """What each tap adds to a key."""
         self._margin = int(self.steps[-1])
-        self.spare = math.prod(self._extents) + 2 * self._margin
+        self.spare = math.prod(self.extents) + 2 * self._margin
         """A key that is no voxel's neighbour."""
         self.size = self.spare + self._margin + 1
 
     def keys(self, coords: Tensor) -> Tensor:
-        return encode(coords, self._extents, key_type(self.size)) + self._margin
+        return encode(coords, self.extents, key_type(self.size)) + self._margin
 
 
-def propose(coords: Tensor, taps: Sequence[Tensor], window: Window, target: Grid) -> Tensor:
+def propose(coords: Tensor, taps: Sequence[Tensor], window: Window, target: Grid, shape: Tensor | None) -> Tensor:
     """The keys of the cells of `target` that each voxel reaches, negative where a tap does not apply.
 
     `taps` has, for each axis, the taps to try, as [tries, rows or 1]. The result is [*tries, rows].
+    With a `shape`, that is the grid's, and `target` bounds it.
     """
     dtype, strides = key_type(target.cells), strides_of(target.extents)
     parts = []
@@ -125,6 +126,8 @@ def propose(coords: Tensor, taps: Sequence[Tensor], window: Window, target: Grid
         else:
             cell, remainder = (position - shift).divmod(axis.stride)
             applies = (cell > -1) & remainder.equals(0) & (tap < axis.kernel)
+        if shape is not None:
+            applies &= cell < shape.take(index, 0).cast(INT32)
         parts.append((cell.cast(dtype) * strides[index + 1]).where(applies & (cell < size), -target.cells))
     return outer_sum(parts, coords.column(0).cast(dtype) * strides[0])
 
@@ -160,7 +163,7 @@ def inspect_voxels(
     coords: Tensor, batch: Tensor, grid: Grid, real: Tensor | None, slack: Tensor | None
 ) -> list[Tensor]:
     """Which rows lie in the grid, how many of the `real` ones do not, and how many repeat an earlier one."""
-    limits = batch.op("Min", batch.like([grid.batch])).concat(grid.shape).cast(INT32)
+    limits = batch.concat(grid.shape).slice(0, len(grid.extents)).minimum(grid.extents).cast(INT32)
     inside = ((coords > -1) & (coords < limits)).cast(INT32).reduce("ReduceMin", 1) > 0
     outside = ~inside
     if real is not None:

@@ -11,8 +11,9 @@ import onnx_ir as ir
 from enginesmith_shared.sparse.geometry import Grid, Window
 
 DOMAIN = "enginesmith.sparse"
-VERSION = 1
-_FLAGS = ("ordered", "channels_first")
+VERSION = 2
+"""In version 1, prepare had padded the rows already. Now they have their true number until a build pads them."""
+_FLAGS = ("ordered", "channels_first", "rotated")
 
 
 def kind_of(node: ir.Node) -> str | None:

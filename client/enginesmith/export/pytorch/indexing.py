@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from enginesmith.export.pytorch.private import assume, free_unbacked_symbols, statically_known_true
 from enginesmith.export.pytorch.size_arguments import is_free
 
 
@@ -129,6 +130,44 @@ def _unique_consecutive(
     return (flat[starts], *extras) if extras else flat[starts]
 
 
+def _unique(input: Tensor, *others: Any, **named: Any) -> Any:
+    """ONNX Runtime has Unique for int64, and not for narrower integers."""
+    if input.is_floating_point() or input.dtype == torch.int64:
+        return NotImplemented
+    found = torch.unique(input.long(), *others, **named)
+    return found.to(input.dtype) if isinstance(found, Tensor) else (found[0].to(input.dtype), *found[1:])
+
+
+def _repeat_each(input: Tensor, repeats: Any = None, dim: int | None = None, *, output_size: Any = None) -> Any:
+    """The length comes from one `arange`, so that `tie_ranges` can give it that of the rows that it is joined to."""
+    if not isinstance(repeats, Tensor) or repeats.ndim != 1 or not input.ndim:
+        return NotImplemented
+    input, dim = (input.flatten(), 0) if dim is None else (input, dim)
+    if not statically_known_true(input.shape[dim] == repeats.shape[0]):
+        return NotImplemented
+    length = repeats.sum().item() if output_size is None else output_size
+    assume(length >= 0)
+    return input.index_select(dim, (torch.arange(length)[:, None] >= repeats.cumsum(0)[:-1]).sum(1))
+
+
+def _batch_norm(
+    input: Tensor,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    """PyTorch asks whether there are any rows, which a trace cannot tell of selected ones."""
+    if training or running_mean is None or not free_unbacked_symbols(input):
+        return NotImplemented
+    return torch.ops.aten._native_batch_norm_legit_no_training(
+        input, weight, bias, running_mean, running_var, momentum, eps
+    )[0]
+
+
 def _pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: float | None = None) -> Any:
     """ONNX crops before it repeats the edge, and fails where that leaves nothing."""
     if mode != "replicate" or not any(isinstance(each, int) and each < 0 for each in pad):
@@ -194,6 +233,9 @@ INDEXING: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.scatter, Tensor.scatter], _scatter),
     **dict.fromkeys([torch.put, Tensor.put], _put),
     **dict.fromkeys([torch.unique_consecutive, Tensor.unique_consecutive], _unique_consecutive),
+    **dict.fromkeys([torch.unique, Tensor.unique], _unique),
+    **dict.fromkeys([torch.repeat_interleave, Tensor.repeat_interleave], _repeat_each),
+    functional.batch_norm: _batch_norm,
     Tensor.scatter_reduce_: _in_place(scatter_reduce),
     Tensor.index_reduce_: _in_place(_index_reduce),
     Tensor.scatter_: _in_place(_scatter),

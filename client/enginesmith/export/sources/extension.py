@@ -67,7 +67,7 @@ class Extension:
         return {}
 
     def pin_reads(self, run: Run, frames: Sequence[Sample]) -> bool:
-        """Called when a trace has failed. Whether it now knows numbers that the model reads, so that another may not."""
+        """Called when a trace has failed. Whether numbers that the model reads are now known, for another try."""
         return False
 
     def finish(self, model: ir.Model, signature: Signature) -> Signature:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -12,9 +11,7 @@ import spconv.pytorch as spconv
 import torch
 from cumm import tensorview
 from spconv.pytorch import functional, ops
-from spconv.pytorch.pool import SparseAvgPool, SparseGlobalMaxOrAvgPool
 from spconv.pytorch.spatial import RemoveDuplicate
-from spconv.pytorch.tables import AddTableMisaligned
 from torch import nn
 
 from enginesmith.export.pytorch import private
@@ -26,7 +23,6 @@ Patch = tuple[Any, str, Callable[..., Any]]
 
 DENSE = "dense()"
 """Stands for a layer's name where a tensor is made dense."""
-_ALIGNED = "add tensors that have the same voxels, with AddTable or replace_feature, or add them after dense()"
 
 
 class LayerNames:
@@ -50,7 +46,7 @@ def window_of(layer: Any) -> Window:
     )
 
 
-def output_shape(layer: Any, shape: Sequence[int]) -> tuple[int, ...]:
+def output_shape(layer: Any, shape: Sequence[Any]) -> tuple[Any, ...]:
     geometry = (shape, layer.kernel_size, layer.stride, layer.padding, layer.dilation)
     if window_of(layer).transposed:
         return tuple(ops.get_deconv_output_size(*geometry, layer.output_padding))
@@ -83,28 +79,31 @@ def _bound(replacement: Callable[..., Any], original: Callable[..., Any]) -> Cal
 
 
 def _common_patches(names: LayerNames) -> list[Patch]:
-    def refuse_layer(hint: str, original: object, layer: nn.Module, *args: object) -> None:
-        raise names.refusal(layer, "is not supported", hint)
+    def refuse_layer(original: object, layer: nn.Module, *args: object) -> None:
+        raise names.refusal(layer, "is not supported", "remove repeated voxels before the model, or with torch.unique")
 
     return [
-        (SparseAvgPool, "forward", partial(refuse_layer, "use SparseMaxPool or a strided convolution")),
-        (RemoveDuplicate, "forward", partial(refuse_layer, "remove repeated voxels before the model")),
-        (AddTableMisaligned, "forward", partial(refuse_layer, _ALIGNED)),
-        (SparseGlobalMaxOrAvgPool, "forward", partial(refuse_layer, "take .features.mean(0) or .features.amax(0)")),
-        (functional, "sparse_add", partial(_refuse_call, "sparse_add", _ALIGNED)),
-        (functional, "sparse_add_hash_based", partial(_refuse_call, "sparse_add_hash_based", _ALIGNED)),
-        (
-            spconv.SparseConvTensor,
-            "from_dense",
-            partial(_refuse_call, "SparseConvTensor.from_dense", "pass features and coordinates as inputs"),
-        ),
+        (RemoveDuplicate, "forward", refuse_layer),
+        (functional, "sparse_add", _add_misaligned),
+        (functional, "sparse_add_hash_based", _add_misaligned),
+        (spconv.SparseConvTensor, "from_dense", _refuse_from_dense),
         (spconv.SparseConvTensor, "__init__", _create),
         (spconv.SparseSequential, "forward", _run_sequence),
     ]
 
 
-def _refuse_call(name: str, hint: str, *args: object) -> None:
-    raise ExportError(f"spconv's {name} is not supported", hint)
+def _refuse_from_dense(*args: object) -> None:
+    raise ExportError(
+        "spconv's SparseConvTensor.from_dense is not supported", "pass features and coordinates as inputs"
+    )
+
+
+def _add_misaligned(original: object, *tensors: Any) -> Any:
+    """The rows come sorted by their coordinates. spconv's hash table gives them in no set order."""
+    features, first = torch.cat([each.features for each in tensors]), tensors[0]
+    indices, rows = torch.unique(torch.cat([each.indices for each in tensors]), dim=0, return_inverse=True)
+    total = features.new_zeros(indices.shape[0], features.shape[1]).index_add(0, rows, features)
+    return spconv.SparseConvTensor(total, indices, first.spatial_shape, first.batch_size)
 
 
 def _create(
@@ -117,9 +116,11 @@ def _create(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    batch = batch_size if isinstance(batch_size, torch.SymInt) else int(batch_size)
-    original(tensor, features, indices, spatial_shape, 1, *args, **kwargs)
-    tensor.batch_size = batch  # set afterwards, since spconv's assertion cannot be decided on a symbol
+    original(tensor, features, indices, [1] * len(spatial_shape), 1, *args, **kwargs)
+    # Set afterwards, since spconv would make numbers of symbols.
+    tensor.batch_size = batch_size if isinstance(batch_size, torch.SymInt) else int(batch_size)
+    sizes = (size.item() if isinstance(size, torch.Tensor) else size for size in spatial_shape)
+    tensor.spatial_shape = [size if isinstance(size, torch.SymInt) else int(size) for size in sizes]
 
 
 def _run_sequence(original: object, sequence: nn.Module, tensor: Any) -> Any:

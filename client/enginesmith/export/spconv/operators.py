@@ -9,14 +9,17 @@ import onnx_ir as ir
 import spconv.pytorch as spconv
 import torch
 from spconv.pytorch.conv import SparseConvolutionBase
-from spconv.pytorch.pool import SparseMaxPool
+from spconv.pytorch.pool import SparseAvgPool, SparseGlobalMaxOrAvgPool, SparseMaxPool
 
 from enginesmith.export.spconv.eager import Observer
 from enginesmith.export.spconv.layers import DENSE, check_convolution
-from enginesmith.export.spconv.tracing import Tracer, batch_of, features_node, sparse_node, sparse_result
+from enginesmith.export.spconv.tracing import Tracer, batch_of, features_node, is_fixed, sparse_node, sparse_result
 from enginesmith.export.spconv.weights import arrange_weights
+from enginesmith_shared.errors import ExportError
 from enginesmith_shared.graph.writer import Writer
 from enginesmith_shared.sparse.nodes import attributes_for
+
+_CONVOLVE = SparseConvolutionBase._conv_forward
 
 
 class SpconvOperator:
@@ -88,6 +91,56 @@ class MaxPool(SpconvOperator):
         return sparse_result(layer, tensor, route, features_node("MaxPool", tensor, route, tensor.features.shape[1]))
 
 
+class AveragePool(SpconvOperator):
+    method = (SparseAvgPool, "forward")
+
+    def run(self, observer: Observer, original: Any, layer: Any, tensor: Any) -> Any:
+        """spconv has this layer only for a GPU, so it runs as a convolution that sums the features and counts them."""
+        if layer.subm:
+            raise observer.names.refusal(layer, "is a submanifold pool", "leave out subm=True")
+        observer.visit(observer.names(layer), tensor)
+        counted = torch.nn.functional.pad(tensor.features, (0, 1), value=1)
+        width, geometry = counted.shape[1], (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
+        with torch.random.fork_rng([]):
+            summing = spconv.conv.SparseConvolution(
+                layer.ndim,
+                width,
+                width,
+                *geometry,
+                bias=False,
+                indice_key=layer.indice_key,
+                algo=spconv.ConvAlgo.Native,
+            )
+        weight = torch.eye(width).view(width, *[1] * layer.ndim, width).expand_as(summing.weight).contiguous()
+        sums = observer.result(_CONVOLVE(summing, True, tensor.replace_feature(counted), weight, None))
+        return sums.replace_feature(sums.features[:, :-1] / sums.features[:, -1:])
+
+    def trace(self, tracer: Tracer, original: Any, layer: Any, tensor: Any) -> Any:
+        route = tracer.strided(layer, tracer.sites(tensor, tracer.names(layer)))
+        features = features_node("AveragePool", tensor, route, tensor.features.shape[1])
+        return sparse_result(layer, tensor, route, features)
+
+
+class GlobalPool(SpconvOperator):
+    """It has no node of its own. A sample with no voxels gives zeros."""
+
+    method = (SparseGlobalMaxOrAvgPool, "forward")
+
+    def run(self, observer: Observer, original: Any, layer: Any, tensor: Any) -> Any:
+        observer.visit(observer.names(layer), tensor)
+        return self._pool(layer, observer.result(tensor).features, tensor.indices, tensor.batch_size)
+
+    def trace(self, tracer: Tracer, original: Any, layer: Any, tensor: Any) -> Any:
+        return self._pool(layer, tensor.features, tracer.sites(tensor, tracer.names(layer)).coords, tensor.batch_size)
+
+    def _pool(self, layer: Any, features: torch.Tensor, coords: torch.Tensor, batch: Any) -> torch.Tensor:
+        inside = (coords[:, 0] == torch.arange(batch)[:, None])[..., None]
+        counts = inside.to(features.dtype).sum(1)
+        if layer.is_mean:  # spconv 2.3 keeps only the first channel's mean, and the model was trained with that
+            return (torch.where(inside, features, 0).sum(1) / counts.clamp(min=1))[:, 0]
+        return torch.where(counts > 0, torch.where(inside, features, -torch.inf).amax(1), 0)
+
+
 class Dense(SpconvOperator):
     method = (spconv.SparseConvTensor, "dense")
 
@@ -97,6 +150,10 @@ class Dense(SpconvOperator):
 
     def trace(self, tracer: Tracer, original: Any, tensor: Any, channels_first: bool = True) -> torch.Tensor:
         sites, channels = tracer.sites(tensor, DENSE), tensor.features.shape[1]
+        if not is_fixed(sites.shape):
+            raise ExportError(
+                "dense() is called on a grid that is read from the data", "give that tensor a fixed spatial_shape"
+            )
         shape = [channels, *sites.grid.shape] if channels_first else [*sites.grid.shape, channels]
         return sparse_node(
             "Dense",

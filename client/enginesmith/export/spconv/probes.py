@@ -6,11 +6,12 @@ Random coordinates would not do, since a strided layer grows them several times 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from enginesmith.export.checking.probe_values import is_whole
 from enginesmith.export.spconv.eager import Visit
 from enginesmith_shared.errors import ExportError
 from enginesmith_shared.formats.npz import Array, Arrays
@@ -32,6 +33,8 @@ class VoxelInputs:
     columns: tuple[tuple[str, int, int], ...]
     """Where the coordinates come from: an input, a column of it, and the coordinate that the column holds."""
     frames: tuple[tuple[Arrays, Visit], ...]
+    offsets: dict[str, Callable[[Array], Array]]
+    """The inputs that say which rows belong to which sample, each with how it follows from their lengths."""
 
     def resize(self, shapes: Shapes, dense: Arrays, batch: int | None, signature: Signature) -> Arrays | None:
         """These inputs at `shapes`. None if that needs new coordinates and the model computes its own."""
@@ -39,8 +42,10 @@ class VoxelInputs:
         wanted = shapes[name][axis]
         frames = sorted(self.frames, key=lambda frame: len(frame[1].coords))
         inputs, visit = next((frame for frame in frames if len(frame[1].coords) >= wanted), frames[-1])
+        for other, form in self.offsets.items():
+            batch = shapes[other][0] - len(form(np.zeros(0, int)))
         grid = Grid(batch or visit.grid.batch, visit.grid.shape)
-        movable = sorted({coordinate for _, _, coordinate in self.columns})
+        movable = sorted({coordinate for _, _, coordinate in self.columns} | ({0} if self.offsets else set()))
         if movable[-len(grid.shape) :] == list(range(1, len(grid.extents))) and wanted > grid.cells:
             raise ExportError(
                 f"{axis_label(signature.index_of(name), name, axis)}: {wanted} voxels do not fit the "
@@ -51,7 +56,9 @@ class VoxelInputs:
         if chosen is None:
             return None
         rows, coords = chosen
-        resized = {name: inputs[name].take(rows, axis) for name, axis in self.axes.items()}
+        resized = {name: _copied(inputs[name], rows, axis) for name, axis in self.axes.items()}
+        lengths = np.bincount(coords[:, 0], minlength=grid.batch)
+        resized |= {name: form(lengths).astype(inputs[name].dtype) for name, form in self.offsets.items()}
         for name, column, coordinate in self.columns:
             by_column = np.atleast_2d(np.moveaxis(resized[name], self.axes[name], -1))
             by_column[np.unravel_index(column, by_column.shape[:-1])] = coords[:, coordinate]
@@ -70,10 +77,30 @@ def find_voxel_inputs(frames: Sequence[tuple[Arrays, Sequence[Visit]]], signatur
         if holders := [name for name, _, coordinate in columns if coordinate]:
             axes = _tied_to(holders, axes, signature)
         if holders or (axes and position == 0):
-            voxel_inputs.append(
-                VoxelInputs(visits[0].layer, axes, tuple(each for each in columns if each[0] in axes), seen)
-            )
+            own = tuple(each for each in columns if each[0] in axes)
+            voxel_inputs.append(VoxelInputs(visits[0].layer, axes, own, seen, _offset_inputs(seen, axes)))
     return voxel_inputs
+
+
+def _offset_inputs(seen: Sequence[tuple[Arrays, Visit]], axes: dict[str, int]) -> dict[str, Callable[[Array], Array]]:
+    forms = (np.cumsum, lambda lengths: np.cumsum([0, *lengths]), np.asarray)
+    lengths = [np.bincount(visit.coords[:, 0], minlength=visit.grid.batch) for _, visit in seen]
+    return {
+        name: form
+        for name in seen[0][0].keys() - axes.keys()
+        for form in reversed(forms)
+        if all(np.array_equal(inputs[name], form(each)) for (inputs, _), each in zip(seen, lengths, strict=True))
+    }
+
+
+def _copied(array: Array, rows: Array, axis: int) -> Array:
+    """These rows. Where one is taken again its floats shrink a little, since exact copies would tie in a top-k."""
+    taken = np.moveaxis(array, axis, 0)[rows]
+    if not is_whole(array):
+        again = np.ones(len(rows), bool)
+        again[np.unique(rows, return_index=True)[1]] = False
+        taken[again] *= 1 - np.random.default_rng(len(rows)).random(taken[again].shape) / 10
+    return np.ascontiguousarray(np.moveaxis(taken, 0, axis))
 
 
 def _row_axes(seen: Sequence[tuple[Arrays, Visit]], signature: Signature) -> dict[str, int]:

@@ -1,14 +1,25 @@
-"""Choosing each strided layer's capacity by the user's options, and telling the user what was chosen."""
+"""Choosing each map's ceiling by the user's options, and telling the user what was chosen."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from enginesmith import terminal
 from enginesmith.export.sources.extension import ExtensionOptions
-from enginesmith.export.spconv.capacity import DEFAULT_HEADROOM, Calibration, Capacity, Chain, worst_case
+from enginesmith.export.spconv.capacity import Chain, Counts, concave_bound, reach_of, thinned
 from enginesmith.export.spconv.eager import Visit
+from enginesmith_shared.formats.ranges import MAX_SIZE
+from enginesmith_shared.formats.samples import Sample
+from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.sparse.geometry import Grid, Window
+from enginesmith_shared.sparse.loads import Load, height
+
+_DEFAULT_HEADROOM = 1.25
+_CEILING = 2
+"""Times the memory that the hungriest layer needs on the samples."""
 
 
 @dataclass(frozen=True)
@@ -16,78 +27,150 @@ class Origin:
     """A list of voxels that the user's code made, named by the first layer that takes it."""
 
     layer: str
-    shape: tuple[int, ...]
-    fixed: bool
-    """Whether its number of rows is the same in every run."""
+    shape: tuple[int, ...] | None
+    """None for a grid that is read from the data."""
+    size: int | str
+    """Its number of rows: fixed, a free axis, or something that the model computes."""
 
 
 @dataclass(frozen=True)
-class _Choice:
-    layer: str
+class Level:
+    """A list of voxels, by how it came about."""
+
     origin: Origin
-    seen: int
-    capacity: Capacity
+    chain: Chain = ()
+
+
+@dataclass(frozen=True)
+class Map:
+    layer: str
+    target: Level
+    taps: int
+    width: int
+    """The most channels of a layer that uses it."""
+    strided: Level | None = None
+    """For a strided layer and its inverse, the voxels that the former gives."""
+    neighbours: tuple[Window, Grid] | None = None
+    """For a submanifold layer."""
 
 
 class Sizing:
-    def __init__(self, options: ExtensionOptions, runs: Sequence[Sequence[Visit]]) -> None:
+    def __init__(
+        self, options: ExtensionOptions, signature: Signature, runs: Sequence[tuple[Sample, Sequence[Visit]]]
+    ) -> None:
         """`runs` has the visits of each sample, the example first."""
-        self._options = options
-        self._visits = [visit for visits in runs for visit in visits]
-        self._calibrations: dict[Origin, Calibration] = {}
-        self._choices: list[_Choice] = []
+        self._options, self._signature, self._runs = options, signature, runs
+        self._frames = cache(self._count_frames)
+        self._probes = cache(
+            lambda origin: Counts([visit.coords for each, visit in self._visits(origin) if each.probe])
+        )
+        self._strided: list[tuple[Map, Load, int]] = []
 
-    def capacity(self, layer: str, origin: Origin, chain: Chain) -> Capacity:
-        if origin not in self._calibrations:
-            frames = [visit.coords for visit in self._visits_to(origin)]
-            self._calibrations[origin] = Calibration(frames, thin=not origin.fixed)
-        calibration, capacity = self._calibrations[origin], worst_case(chain)
-        if not self._options.worst_case_capacity:
-            capacity = calibration.fixed(chain, self._headroom) if origin.fixed else calibration.concave(chain)
-        self._choices.append(_Choice(layer, origin, calibration.largest(chain), capacity))
-        return capacity
-
-    def remedy(self, origin: Origin) -> str:
-        more = f"a larger --nnz-headroom than {self._headroom:g}, " if origin.fixed else ""
-        return f"prepare again with {more}frames like this one in get_fwd_args(), or --worst-case-capacity"
+    def loads(self, maps: Sequence[Map]) -> list[Load]:
+        """Every list of voxels may take as much memory as the hungriest, since they share it."""
+        costs: dict[Level, int] = {}
+        for each in maps:
+            costs[each.target] = max(costs.get(each.target, 1), each.taps * each.width)
+        most = {level: self._most_rows(level) for level in costs}
+        memory = _CEILING * max((most[level] * cost for level, cost in costs.items()), default=0)
+        loads = [
+            self._load(each, self._ceiling(each.target, most[each.target], memory // costs[each.target]))
+            for each in maps
+        ]
+        self._strided = [
+            (each, load, most[each.target])
+            for each, load in zip(maps, loads, strict=True)
+            if each.strided == each.target
+        ]
+        return loads
 
     def report(self) -> list[str]:
-        lines = []
-        for origin in self._calibrations:
-            seen = [len(visit.coords) for visit in self._visits_to(origin)]
-            sizes = [max(seen)] if origin.fixed else sorted({min(seen), seen[0], max(seen)})
-            rows = [
-                [choice.layer, choice.seen, *map(choice.capacity.at, sizes)]
-                for choice in self._choices
-                if choice.origin == origin
-            ]
-            header = ["layer", "most seen", *(f"at {size}" for size in sizes)]
-            lines.append(f"sparse capacities in rows, by the voxels that {origin.layer} takes ({self._method(origin)})")
-            lines += [f"  {line}" for line in terminal.table(header, rows, right=range(1, len(header))).splitlines()]
-        return lines
+        if not self._strided:
+            return []
+        tuned, rows = self._signature.sizes_at("opt"), []
+        for each, load, most in self._strided:
+            rows.append([load.layer, load.expected(tuned)[0], most, min(load.ceiling, self._worst_case(each.target))])
+        table = terminal.table(["layer", "at the tuned size", "most expected", "ceiling"], rows, right=range(1, 4))
+        return ["rows after each strided sparse layer", *(f"  {line}" for line in table.splitlines())]
 
     def notices(self) -> list[str]:
-        if self._options.nnz_headroom is not None and (reason := self._why_no_headroom()):
-            return [f"--nnz-headroom does not apply, because {reason}"]
-        return []
+        options = self._options
+        if not self._strided:
+            reason = "the model has no strided sparse layer"
+        elif options.worst_case_capacity or options.max_rows:
+            reason = "--worst-case-capacity is set" if options.worst_case_capacity else "--max-rows is set"
+        elif not any(load.fixed for _, load, _ in self._strided):
+            reason = "the number of voxels is dynamic: each capacity is chosen at run time, up to --max-rows"
+        else:
+            return []
+        return [] if options.nnz_headroom is None else [f"--nnz-headroom does not apply, because {reason}"]
 
-    @property
-    def _headroom(self) -> float:
-        return self._options.nnz_headroom or DEFAULT_HEADROOM
+    def _load(self, each: Map, ceiling: int) -> Load:
+        origin, chain = each.target.origin, each.target.chain
+        sizes, counts = self._frames(origin)
+        if each.neighbours:
+            pairs = counts.neighbour_pairs(chain, *each.neighbours)
+        else:
+            assert each.strided is not None
+            pairs = counts.strided_pairs(each.strided.chain)
+        return Load(
+            layer=each.layer,
+            symbol=self._symbol(origin),
+            rows=concave_bound(sizes, counts.rows(chain)),
+            pairs=concave_bound(sizes, pairs),
+            taps=each.taps,
+            ceiling=ceiling,
+            reach=reach_of(chain) if chain else None,
+            fixed=self._is_fixed(origin),
+        )
 
-    def _visits_to(self, origin: Origin) -> list[Visit]:
-        return [visit for visit in self._visits if (visit.layer, visit.grid.shape) == (origin.layer, origin.shape)]
+    def _is_fixed(self, origin: Origin) -> bool:
+        return isinstance(origin.size, int) and self._options.max_rows is None
 
-    def _method(self, origin: Origin) -> str:
-        if self._options.worst_case_capacity:
-            return "worst case"
-        return f"most seen times {self._headroom:g}" if origin.fixed else "calibrated"
+    def _ceiling(self, level: Level, most: int, by_memory: int) -> int:
+        options = self._options
+        if self._is_fixed(level.origin):
+            roomy = MAX_SIZE if options.worst_case_capacity else most * (options.nnz_headroom or _DEFAULT_HEADROOM)
+            return min(math.ceil(roomy), self._worst_case(level))
+        if options.worst_case_capacity:
+            return MAX_SIZE
+        return options.max_rows if options.max_rows and level.chain else max(by_memory, options.max_rows or 1)
 
-    def _why_no_headroom(self) -> str | None:
-        if not self._choices:
-            return "the model has no strided sparse layer"
-        if self._options.worst_case_capacity:
-            return "--worst-case-capacity is set"
-        if not any(origin.fixed for origin in self._calibrations):
-            return "the number of voxels is dynamic: each capacity follows the input's size"
-        return None
+    def _worst_case(self, level: Level) -> int:
+        size = level.origin.size
+        voxels = size if isinstance(size, int) else self._signature.sizes_at("max").get(size, MAX_SIZE)
+        return min(voxels * reach_of(level.chain) + 1, level.chain[-1][1].cells) if level.chain else voxels
+
+    def _most_rows(self, level: Level) -> int:
+        sizes, counts = self._frames(level.origin)
+        largest = self._signature.sizes_at("max").get(self._symbol(level.origin) or "", 0)
+        rows = height(concave_bound(sizes, counts.rows(level.chain)), largest)
+        return min(max([rows, *self._probes(level.origin).rows(level.chain)]), max(1, self._worst_case(level)))
+
+    def _symbol(self, origin: Origin) -> str | None:
+        """The free axis that the voxels follow: their own, or else the longest, which has the points."""
+        largest = self._signature.sizes_at("max")
+        if isinstance(origin.size, int):
+            return None
+        return origin.size if origin.size in largest else max(largest, key=largest.__getitem__, default=None)
+
+    def _visits(self, origin: Origin) -> list[tuple[Sample, Visit]]:
+        return [
+            (sample, visit)
+            for sample, visits in self._runs
+            for visit in visits
+            if visit.layer == origin.layer and origin.shape in (None, visit.grid.shape)
+        ]
+
+    def _count_frames(self, origin: Origin) -> tuple[list[int], Counts]:
+        """The user's frames and thinned copies, with the size of the free axis that each stands for.
+
+        The probes are left out, so that the range's max has no say in the room at the tuned size.
+        """
+        symbol, sizes, frames = self._symbol(origin), [], []
+        for sample, visit in self._visits(origin):
+            size = self._signature.sizes_of(sample.shapes).get(symbol or "", 0)
+            for coords in () if sample.probe else thinned(visit.coords) if symbol else [visit.coords]:
+                sizes.append(size * len(coords) // max(len(visit.coords), 1))
+                frames.append(coords)
+        return sizes, Counts(frames)

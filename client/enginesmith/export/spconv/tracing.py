@@ -1,12 +1,11 @@
 """Tracing spconv's layers as sparse nodes.
 
-The trace describes exact sizes: the row count after a strided layer is a symbol of its own, which marks every tensor
-that the user's code derives from those rows. `finalize` and `padding` then turn that into capacities.
+The trace has true sizes: the number of rows after a strided layer is a symbol of its own, as it is after a mask.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,7 +13,6 @@ import torch
 
 from enginesmith.export.pytorch import private
 from enginesmith.export.pytorch.private import free_unbacked_symbols
-from enginesmith.export.spconv.batch_reads import ReplayReads
 from enginesmith.export.spconv.layers import LayerNames, output_shape, window_of
 from enginesmith_shared.errors import ExportError
 from enginesmith_shared.sparse.geometry import Grid, Window
@@ -30,6 +28,8 @@ class Sites:
     coords: torch.Tensor
     """As the sparse nodes take them."""
     grid: Grid
+    shape: tuple[Any, ...]
+    """As the user's code sees it. Where that is read from the data, `grid` bounds it."""
     routes: dict[object, Route] = field(default_factory=dict)
 
 
@@ -45,26 +45,30 @@ class Route:
 class Tracer:
     """Writes the nodes that list voxels and map them to each other, each once however many layers share it."""
 
-    def __init__(self, names: LayerNames, reads: ReplayReads, largest_batch: int) -> None:
+    def __init__(
+        self, names: LayerNames, largest_batch: int, bound_grid: Callable[[str, Sequence[Any]], tuple[int, ...]]
+    ) -> None:
+        """`bound_grid(layer, shape)` gives a bound for a grid that is read from the data, and checks it."""
         self.names = names
-        self._reads = reads
+        self._bound_grid = bound_grid
         self._largest_batch = largest_batch
         self._known: dict[object, Sites] = {}
 
     def route(self, layer: Any, tensor: Any) -> Route:
         shared: Route | None = tensor.find_indice_pair(layer.indice_key)
         sites = self.sites(tensor, self.names(layer))
+        named = {"layer": self.names(layer)}
         if layer.inverse:
             assert shared is not None  # the eager run would have failed
             shape = [shared.source.coords.shape[0], shared.links.shape[1]]
-            (links,) = sparse_node("Invert", [shared.links, shared.source.coords], {}, [(torch.int32, shape)])
+            (links,) = sparse_node("Invert", [shared.links, shared.source.coords], named, [(torch.int32, shape)])
             return Route(shared.target, shared.source, links)
         if not layer.subm:
             return self.strided(layer, sites)
         window = Window.centred(layer.kernel_size, layer.dilation)
         if shared is None and window not in sites.routes:
             outputs = [(torch.int32, [sites.coords.shape[0], window.taps])]
-            (links,) = sparse_node("Neighbours", [sites.coords], attributes_for(sites.grid, window), outputs)
+            (links,) = sparse_node("Neighbours", [sites.coords], attributes_for(sites.grid, window) | named, outputs)
             sites.routes[window] = Route(sites, sites, links)
         return shared or sites.routes[window]
 
@@ -73,13 +77,15 @@ class Tracer:
         window, grid = window_of(layer), replace(sites.grid, shape=output_shape(layer, sites.grid.shape))
         if (window, grid) not in sites.routes:
             attributes = attributes_for(grid, window) | {"layer": self.names(layer)}
-            (count,) = sparse_node("Count", [sites.coords], attributes, [(torch.int64, [])])
+            shape = output_shape(layer, sites.shape)
+            inputs = [sites.coords] if is_fixed(shape) else [sites.coords, _vector(shape)]
+            (count,) = sparse_node("Count", inputs, attributes, [(torch.int64, [])])
             rows = count.item()
             private.assume(rows >= 1)  # PyTorch's layers branch on emptiness; the graph needs no such case
             outputs = [(torch.int32, [rows, len(grid.extents)]), (torch.int32, [rows, window.taps])]
-            coords, links = sparse_node("Resample", [sites.coords, count], attributes, outputs)
+            coords, links = sparse_node("Stride", [count], attributes, outputs)
             indices = coords.clone()  # the user's code may edit it in place
-            target = self._known[_identity(indices, grid)] = Sites(indices, coords, grid)
+            target = self._known[_identity(indices, grid.batch, shape)] = Sites(indices, coords, grid, shape)
             sites.routes[window, grid] = Route(sites, target, links)
         return sites.routes[window, grid]
 
@@ -91,29 +97,36 @@ class Tracer:
                 "give every frame the same batch size, or take it from the shape of an input that has a free axis",
             )
         private.assume(tensor.features.shape[0] == indices.shape[0])
-        grid = Grid(batch if isinstance(batch, int) else self._largest_batch, tuple(tensor.spatial_shape))
-        if _identity(indices, grid) not in self._known:
-            reads = self._reads.replayed
-            attributes = attributes_for(grid) | {"layer": layer}
-            if reads:
-                attributes["reads"] = [value for _, value in reads]
-            inputs = [indices, batch_of(tensor), *(read for read, _ in reads)]
+        most, shape = batch if isinstance(batch, int) else self._largest_batch, tuple(tensor.spatial_shape)
+        if (identity := _identity(indices, most, shape)) not in self._known:
+            is_bound = not is_fixed(shape)
+            grid = Grid(most, self._bound_grid(layer, shape) if is_bound else shape)
+            attributes = attributes_for(grid, is_bound=is_bound) | {"layer": layer}
+            inputs = [indices, _vector([batch, *shape] if is_bound else [batch])]
             (coords,) = sparse_node("Voxels", inputs, attributes, [(torch.int32, indices.shape)])
-            self._known[_identity(indices, grid)] = Sites(indices, coords, grid)
-        return self._known[_identity(indices, grid)]
+            self._known[identity] = Sites(indices, coords, grid, shape)
+        return self._known[identity]
 
 
-def _identity(indices: torch.Tensor, grid: Grid) -> object:
-    return id(indices), private.edit_count(indices), grid
+def _identity(indices: torch.Tensor, batch: int, shape: Sequence[Any]) -> object:
+    return id(indices), private.edit_count(indices), batch, str(shape)
+
+
+def is_fixed(shape: Sequence[Any]) -> bool:
+    return not any(isinstance(size, torch.SymInt) for size in shape)
+
+
+def _vector(sizes: Sequence[Any]) -> torch.Tensor:
+    return torch.cat([torch.full((1,), size, dtype=torch.int64) for size in sizes])
 
 
 def batch_of(tensor: Any) -> torch.Tensor:
-    return torch.full((1,), tensor.batch_size, dtype=torch.int64)
+    return _vector([tensor.batch_size])
 
 
 def sparse_result(layer: Any, tensor: Any, route: Route, features: torch.Tensor) -> Any:
     result = tensor.replace_feature(features)
-    result.indices, result.spatial_shape = route.target.indices, list(route.target.grid.shape)
+    result.indices, result.spatial_shape = route.target.indices, list(route.target.shape)
     if layer.indice_key is not None:
         result.indice_dict = {layer.indice_key: route, **tensor.indice_dict}
     return result

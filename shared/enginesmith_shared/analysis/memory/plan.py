@@ -17,9 +17,14 @@ from enginesmith_shared.formats.analysis import RANGE_POINTS, MemoryPlan, Memory
 from enginesmith_shared.formats.graph_signature import graph_inputs
 from enginesmith_shared.formats.manifest import MemoryFigures
 from enginesmith_shared.formats.ranges import Step
-from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.formats.signature import Capacity, Signature
+from enginesmith_shared.graph.edit import sorted_copy
 from enginesmith_shared.graph.walk import all_nodes, node_ref
 from enginesmith_shared.precisions import Precision
+from enginesmith_shared.rewrites.lowering import Lowered, lower
+from enginesmith_shared.sparse.loads import height
+from enginesmith_shared.sparse.nodes import DOMAIN, VERSION
+from enginesmith_shared.targets import Target
 
 _WORKSPACE_USERS = ("Attention", "Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN")
 _log = logging.getLogger("enginesmith.analysis")
@@ -28,7 +33,18 @@ _log = logging.getLogger("enginesmith.analysis")
 class Planner:
     """Plans one model at any sizes. Shapes are inferred afresh in numbers each time, which is quick and exact."""
 
-    def __init__(self, model: ir.Model, precision: Precision = "fp32", backend: Backend | None = None) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        precision: Precision = "fp32",
+        backend: Backend | None = None,
+        signature: Signature | None = None,
+    ) -> None:
+        """Sparse layers' rows get a size by being padded as for TensorRT, which needs the `signature`."""
+        self.padded: Lowered | None = None
+        if signature and model.opset_imports.get(DOMAIN) == VERSION:
+            model = sorted_copy(model)
+            self.padded = lower(model, Target("rtx"), precision, signature, before="data_dependent_sizes")
         self.inference = Inference(model)
         self._precision = precision
         self._backend = backend
@@ -61,7 +77,10 @@ class Planner:
         """At a point of the range, or at `sizes` with only the inputs that set a shape at that point."""
         values = {spec.name: getattr(spec.values, point) for spec in signature.inputs if spec.values}
         inputs = {spec.name: spec.shape for spec in signature.inputs}
-        return self.use(inputs, valid_sizes(signature, point) if sizes is None else sizes, values)
+        sizes = valid_sizes(signature, point) if sizes is None else signature.following(sizes)
+        for capacity in self.padded.capacities if self.padded else ():
+            inputs[capacity.input] = (_room(capacity, sizes, signature.sizes_at("max")),)
+        return self.use(inputs, sizes, values)
 
     def plan(self, uses: Mapping[RangePoint, MemoryUse]) -> MemoryPlan:
         return MemoryPlan(
@@ -85,17 +104,24 @@ class Planner:
 
 def valid_sizes(signature: Signature, point: RangePoint) -> dict[str, int]:
     """Each symbol's size at a point of its range, moved to the nearest one that can run."""
-    return {
+    sizes = {
         symbol: signature.steps.get(symbol, Step()).nearest(size, signature.range_of(symbol))
         for symbol, size in signature.sizes_at(point).items()
     }
+    return signature.following(sizes)
+
+
+def _room(capacity: Capacity, sizes: Mapping[str, int], largest: Mapping[str, int]) -> int:
+    """The ceiling at max, and below it a share that follows the rows that are expected."""
+    here, there = (height(capacity.lines, each.get(capacity.symbol or "", 0)) for each in (sizes, largest))
+    return max(1, capacity.max * here // there)
 
 
 def plan_memory(
     model: ir.Model, signature: Signature, precision: Precision = "fp32", backend: Backend | None = None
 ) -> MemoryPlan:
     """The plan at min, opt and max. The model is not changed, and its weights are not read."""
-    planner = Planner(model, precision, backend)
+    planner = Planner(model, precision, backend, signature)
     return planner.plan({point: planner.use_at(signature, point) for point in RANGE_POINTS})
 
 
@@ -111,7 +137,7 @@ def try_plan_memory(model: ir.Model, signature: Signature, precision: Precision,
 def estimate_memory(model: ir.Model, signature: Signature, precision: Precision, backend: Backend) -> MemoryFigures:
     """The plan at max alone: a lower bound where some tensors have no known size. Absent figures if it fails."""
     try:
-        return _figures(Planner(model, precision, backend).use_at(signature, "max"))
+        return _figures(Planner(model, precision, backend, signature).use_at(signature, "max"))
     except Exception:
         _log.debug("no memory estimate", exc_info=True)
         return MemoryFigures()

@@ -10,7 +10,7 @@ from typing import Literal
 import onnx_ir as ir
 from onnx_shape_inference import ShapeInferenceContext
 
-from enginesmith_shared.analysis.dispatch import is_registered, shape_fn
+from enginesmith_shared.analysis.dispatch import ShapeFn, is_registered, shape_fn
 from enginesmith_shared.analysis.shapes.arithmetic import follow_sizes
 from enginesmith_shared.analysis.shapes.corrections import correct_shapes
 from enginesmith_shared.analysis.shapes.dims import Expr, substitute, symbols_in, to_dim, to_expr
@@ -22,6 +22,7 @@ from enginesmith_shared.graph.inference import infer
 from enginesmith_shared.graph.walk import (
     all_nodes,
     data_tensors,
+    inputs_of,
     node_ref,
     op_of,
     operands,
@@ -81,6 +82,17 @@ class ShortVectorContext(ShapeInferenceContext):
         if value.shape is None or len(value.shape) > 1 or not is_small(value):
             return None
         return super().get_symbolic_value(value)
+
+    def apply(self, fn: ShapeFn, node: ir.Node) -> None:
+        """Run a shape function. The library's own would make a symbol for each element of vectors that are joined."""
+        parts = inputs_of(node) if op_of(node) == "Concat" and _is_the_librarys(fn) else []
+        if parts and all(each.shape and len(each.shape) == 1 for each in parts):
+            lengths = [each.shape[0] for each in parts if each.shape]
+            if any(isinstance(length, int) and length > SMALL_ELEMENTS for length in lengths):
+                total = to_dim(sum(map(to_expr, lengths)))
+                self.set_shape_and_dtype(node.outputs[0], ir.Shape([total]), parts[0].dtype)
+                return
+        fn(self, node)
 
 
 class Inference:
@@ -169,7 +181,7 @@ class Inference:
         fn = shape_fn(node.domain, node.op_type, opset_of(self.model, node.domain))
         try:
             if fn is not None:
-                fn(ctx, node)
+                ctx.apply(fn, node)
                 if op_of(node) and _is_the_librarys(fn):
                     correct_shapes(ctx, node)
                     follow_sizes(ctx, node)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from enginesmith_shared.analysis.support import tensorrt_limits
 from enginesmith_shared.analysis.support.tensorrt_limits import Limit
 from enginesmith_shared.errors import BuildError, InputError
-from enginesmith_shared.formats.analysis import Finding
+from enginesmith_shared.formats.analysis import Finding, SparseLayer
 from enginesmith_shared.formats.graph_signature import graph_inputs
 from enginesmith_shared.formats.signature import Signature
 from enginesmith_shared.graph.edit import sorted_copy
@@ -48,6 +48,7 @@ class Support:
     """A lowered copy, which shares the weights."""
     rewrites: tuple[str, ...]
     findings: list[Finding]
+    sparse_layers: tuple[SparseLayer, ...] = ()
 
     def refusal(self) -> BuildError | None:
         """The error, naming the nodes, for a model that the target's builder is certain to refuse."""
@@ -79,7 +80,7 @@ def check_support(
         node.name = node_ref(node).name  # or an unnamed node would get a number that the user's file does not have
     try:
         BuildOptions(target=str(target), precision=precision).require_supported()
-        rewrites = lower(lowered, target, precision, signature).rewrites
+        result = lower(lowered, target, precision, signature)
     except BuildError as error:
         return Support(target, lowered, (), [Finding(kind="target", problem=error.message, remedy=str(error.hint))])
     findings = list(_model_findings(lowered, target, precision)) if target.info.is_tensorrt else []
@@ -87,7 +88,7 @@ def check_support(
     for node, runs in _needed_nodes(lowered.graph, varying):
         if node.op_identifier() not in lowered.functions:
             findings += _node_findings(node, lowered, target, runs)
-    return Support(target, lowered, rewrites, findings)
+    return Support(target, lowered, result.rewrites, findings, result.sparse_layers)
 
 
 def _model_findings(model: ir.Model, target: Target, precision: Precision) -> Iterator[Finding]:

@@ -35,6 +35,7 @@ NEVER = {
     "CenterCropPad": _TYPES_UNKNOWN,
     "Col2Im": "give fold a kernel of a fixed size",
     "Compress": _MASK,
+    "DeformConv": "use one in two dimensions, with weights of a fixed shape",
     "Det": "write the determinant out for a small matrix, or compute it outside the model",
     "MaxUnpool": _TYPES_UNKNOWN,
     "Unique": "give the rows that it compares a fixed length, or compile for cpu",
@@ -57,7 +58,6 @@ NEVER = {
 
 _ON_A_GPU = "compile for a GPU's own target, such as sm_89"
 NOT_IN_RTX = {
-    "DeformConv": _ON_A_GPU,
     "NonMaxSuppression": f"return the boxes and scores and suppress outside the model, or {_ON_A_GPU}",
     "NonZero": f"{_MASK}; or {_ON_A_GPU}",
     "RoiAlign": f"it has one only as a plugin that needs a device to be built; {_ON_A_GPU}",

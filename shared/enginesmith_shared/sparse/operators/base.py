@@ -28,8 +28,8 @@ class SparseOperator(ABC):
     """The body for TensorRT, in which every size follows from the input's size. See `sparse.padded`."""
     exact: Callable[..., Sequence[Tensor | PairMap]]
     """The body for ONNX Runtime, in which sizes follow the data. See `sparse.exact`."""
-    rows_from: int | None = None
-    """The input that has as many rows as the first output, if one does."""
+    in_fp32 = False
+    """Whether no low precision applies to the body."""
 
     @abstractmethod
     def shapes(self, ctx: ShapeInferenceContext, node: ir.Node) -> Results:
@@ -42,8 +42,6 @@ class SparseOperator(ABC):
 
 class FeatureLayer(SparseOperator):
     """An operator that takes features and a map, and gives a row of features for each of the map's."""
-
-    rows_from = 1
 
     def shapes(self, ctx: ShapeInferenceContext, node: ir.Node) -> Results:
         """A row for each of the map's; a convolution has its weight's channels, and pooling keeps its input's."""

@@ -21,8 +21,6 @@ from enginesmith_shared.sparse.padded import scattered
 
 
 class Invert(SparseOperator):
-    rows_from = 1
-
     def padded(self, links: Tensor, coords: Tensor) -> list[Tensor]:
         """The map that leads back from a strided layer's output to its input, which had `coords`."""
         ids = links.length().arange(1).unsqueeze(1).op("Expand", links.op("Shape", dtype=INT64))

@@ -26,14 +26,13 @@ from enginesmith_shared.sparse.padded import is_real
 
 
 class Neighbours(SparseOperator):
-    rows_from = 0
-
     def padded(self, coords: Tensor, *, grid: Grid, window: Window) -> list[Tensor]:
         """The map of a submanifold layer."""
         space = Bordered(grid, window)
-        keys = space.keys(coords).where(is_real(coords), space.spare)
-        wanted = (keys.unsqueeze(1) + space.steps).reshape(-1)
-        return [Table(keys, space.size).find(wanted).reshape(-1, window.taps)]
+        keys, real = space.keys(coords), is_real(coords)
+        wanted = (keys.where(real, space.spare).unsqueeze(1) + space.steps).reshape(-1)
+        table = Table(keys.where(real, space.size), space.size + 1)  # so that a padding row finds not even itself
+        return [table.find(wanted).view(coords.length(), window.taps)]
 
     def exact(self, coords: Tensor, *, grid: Grid, window: Window) -> list[PairMap]:
         """Being neighbours is mutual, so only the taps before the centre are looked up."""

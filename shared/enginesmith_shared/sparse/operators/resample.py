@@ -1,4 +1,4 @@
-"""`Resample`: finds the voxels that a strided layer gives."""
+"""`Stride` and `Resample`: find the voxels that a strided layer gives, at their true number or padded."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from onnx_shape_inference import ShapeInferenceContext
 
 from enginesmith_shared.analysis.dispatch import Device, Operands
 from enginesmith_shared.analysis.shapes.dims import Expr
-from enginesmith_shared.graph.writer import INT32, INT64, Tensor
+from enginesmith_shared.graph.writer import INT32, Tensor
 from enginesmith_shared.sparse.exact import PairMap, by_tap, find_hits, non_zero, opaque_zero
 from enginesmith_shared.sparse.geometry import Axis, Grid, Window, strides_of
 from enginesmith_shared.sparse.lookup import (
@@ -34,38 +34,57 @@ from enginesmith_shared.sparse.padded import padding_row, scattered
 
 
 class Resample(SparseOperator):
-    def padded(self, coords: Tensor, capacity: Tensor, *, grid: Grid, window: Window, ordered: bool) -> list[Tensor]:
+    def padded(
+        self,
+        coords: Tensor,
+        capacity: Tensor | None,
+        shape: Tensor | None = None,
+        *,
+        grid: Grid,
+        window: Window,
+        ordered: bool,
+    ) -> list[Tensor]:
         """The coordinates in `grid` that a strided layer gives, its map, and their number, which may exceed `capacity`.
 
-        Each voxel proposes the cells it reaches, and the proposal that a table keeps for a cell becomes its row.
+        Each voxel proposes the cells it reaches, and the proposal that a table keeps for a cell becomes its row. With
+        no `capacity` there is room for them all. A grid that is read from the data has a `shape`.
         """
-        limit = capacity.cast(INT32)
         taps = [_taps_to_try(coords.column(index + 1), axis) for index, axis in enumerate(window.axes())]
-        proposed = propose(coords, taps, window, grid)
-        shape = proposed.op("Shape", dtype=INT64)
+        proposed = propose(coords, taps, window, grid, shape)
+        tries = proposed.shape()
         keys = proposed.reshape(-1)
         valid = keys > -1
         table = Table(keys.where(valid, grid.cells), grid.cells + 1)
         kept = valid & table.owners.equals(table.ids)
+        count = kept.count()
+        capacity = capacity or count.maximum(1)
+        limit = capacity.cast(INT32)
         rows = prefix_sum(kept.cast(INT32)).pick(table.owners - 1)
         rows = rows.where(valid & (rows < limit), limit)  # one spare row takes the rest
 
         tap = outer_sum([each * stride for each, stride in zip(taps, strides_of(window.kernel), strict=True)])
-        tap = tap.op("Expand", shape).reshape(-1).where(rows < limit, 0)
-        source = coords.length().arange(1).op("Expand", shape).reshape(-1)
+        tap = tap.expand(tries).reshape(-1).where(rows < limit, 0)
+        source = coords.length().arange(1).expand(tries).reshape(-1)
         links = scattered(capacity * window.taps, rows * window.taps + tap, source).reshape(-1, window.taps)
         cells = scattered(capacity, rows, keys, fill=-1)
         if ordered:
             order = _first_touch_order(links, coords.length(), window.taps)
             links, cells = links.rows(order), cells.pick(order)
-        return [decode(cells, grid).where((cells > -1).unsqueeze(1), padding_row(grid)), links, kept.count()]
+        return [decode(cells, grid).where((cells > -1).unsqueeze(1), padding_row(grid)), links, count]
 
     def exact(
-        self, coords: Tensor, capacity: Tensor, *, grid: Grid, window: Window, ordered: bool
+        self,
+        coords: Tensor,
+        capacity: Tensor | None,
+        shape: Tensor | None = None,
+        *,
+        grid: Grid,
+        window: Window,
+        ordered: bool,
     ) -> list[Tensor | PairMap]:
         """Rows beyond `capacity` are computed too: it is the check on their number that refuses the frame."""
         taps = [coords.like(np.arange(size)[:, None]) for size in window.kernel]
-        proposed = propose(coords, taps, window, grid).reshape(-1)
+        proposed = propose(coords, taps, window, grid, shape).reshape(-1)
         hits, sources, sizes = find_hits(proposed > -1, coords.length(), window.taps)
         keys = proposed.pick(hits)
         table = Table(keys, grid.cells, opaque_zero(coords))
@@ -89,6 +108,25 @@ class Resample(SparseOperator):
         return table_bytes(proposals, settings["grid"].cells + 1) + ID_BYTES * (
             proposals + math.prod(inputs.outputs[1])
         )
+
+
+class Stride(SparseOperator):
+    """What prepare writes. A build for TensorRT puts a `Resample` in its place."""
+
+    def padded(self, coords: Tensor, shape: Tensor | None = None, *, grid: Grid, window: Window) -> list[Tensor]:
+        cells, links, count = Resample().padded(coords, None, shape, grid=grid, window=window, ordered=True)
+        return [cells.slice(0, count), links.slice(0, count)]
+
+    def exact(
+        self, coords: Tensor, shape: Tensor | None = None, *, grid: Grid, window: Window
+    ) -> list[Tensor | PairMap]:
+        return Resample().exact(coords, None, shape, grid=grid, window=window, ordered=True)[:2]
+
+    def shapes(self, ctx: ShapeInferenceContext, node: ir.Node) -> Results:
+        rows, ((_, columns), dtype) = ctx.new_symbolic_dim(), input_type(node, 0)
+        return [((rows, columns), dtype), ((rows, node_settings(node)["window"].taps), INT32)]
+
+    scratch = Resample.scratch
 
 
 def _taps_to_try(position: Tensor, axis: Axis) -> Tensor:

@@ -25,12 +25,11 @@ from enginesmith_shared.sparse.padded import padding_row
 
 
 class Voxels(SparseOperator):
-    rows_from = 0
-
     def padded(self, coords: Tensor, batch: Tensor, count: Tensor, *, grid: Grid) -> list[Tensor]:
         """Admit the first `count` coordinates. Gives them, the number outside the grid and the number of repeats.
 
-        Rows outside the grid become padding, so that nothing faults before the two numbers are read.
+        Rows outside the grid become padding, so that nothing faults before the two numbers are read. Where the grid is
+        read from the data, `grid` bounds it, and `batch` has its shape after the batch size.
         """
         real = coords.length().arange() < count.cast(INT32)
         inside, outside, repeats = inspect_voxels(coords, batch, grid, real, None)

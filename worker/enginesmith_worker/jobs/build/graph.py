@@ -21,6 +21,7 @@ from enginesmith_shared.rewrites.lowering import lower
 from enginesmith_shared.targets import Target
 from enginesmith_worker.build_log import log
 from enginesmith_worker.jobs.build.request import BuildRequest
+from enginesmith_worker.precision.interface import narrow_interface
 from enginesmith_worker.precision.plan import Plan, plan_precision
 from enginesmith_worker.precision.report import report_precision
 
@@ -42,7 +43,7 @@ class Graph:
     notices: tuple[str, ...]
     as_prepared: bool
     """Whether it still does the very arithmetic that prepare checked across the range."""
-    sparse_layers: tuple[SparseLayer, ...] = ()
+    sparse_layers: tuple[SparseLayer, ...]
 
 
 def make_graph(request: BuildRequest, target: Target, scratch: Path, on_stage: Callable[[str], None]) -> Graph:
@@ -66,6 +67,8 @@ def make_graph(request: BuildRequest, target: Target, scratch: Path, on_stage: C
     plan = plan_precision(model, signature, samples, precision, request.options.keep_fp32, scratch)
     in_fp32 = model.clone() if is_low else model
     plan.apply(model)
+    if request.options.io_precision == "fp16":
+        signature = narrow_interface(model, signature)
     common.RemoveUnusedNodesPass()(model)
     report = report_precision(model, plan, target)
     for node in plan.kept:
@@ -91,6 +94,7 @@ def make_graph(request: BuildRequest, target: Target, scratch: Path, on_stage: C
         lowered.rewrites,
         tuple(notices),
         as_prepared,
+        lowered.sparse_layers,
     )
 
 

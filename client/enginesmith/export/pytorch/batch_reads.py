@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-_READS = ("item", "__int__", "__index__")
+_READS = ("item", "tolist", "__int__", "__index__")
+_KEEPING = ("max", "amax", "int", "long", "to", "type", "cpu", "detach", "add", "__add__")
+"""What leads from the column of batch indices to a batch size."""
 _LIBRARIES = ("torch", "spconv", "enginesmith")
 
 
@@ -26,30 +28,42 @@ class Place(NamedTuple):
 
 
 class RecordReads(TorchFunctionMode):
-    def __init__(self, on_read: Callable[[Place, int], None]) -> None:
+    """Calls `on_read` with the place, the number, and whether it comes from the first column of a matrix."""
+
+    def __init__(self, on_read: Callable[[Place, int, bool], None]) -> None:
         super().__init__()
         self._on_read = on_read
+        self._from_column: dict[int, torch.Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if (place := _place_of(func)) and type(result) is int:
-            self._on_read(place, result)
+        name, is_from_column = getattr(func, "__name__", ""), bool(args) and id(args[0]) in self._from_column
+        if type(result) is int and (place := _place_of(func)):
+            self._on_read(place, result, is_from_column)
+        elif (is_from_column and name in _KEEPING) or (name == "__getitem__" and _is_first_column(*args)):
+            self._from_column[id(result)] = result
         return result
 
 
 class ReplayReads(TorchFunctionMode):
-    def __init__(self, values: Mapping[Place, int]) -> None:
+    """Calls `on_read` with each tensor that is read, and the number that stands in for it."""
+
+    def __init__(self, values: Mapping[Place, int], on_read: Callable[[torch.Tensor, int], None]) -> None:
         super().__init__()
         self._values = values
-        self.replayed: list[tuple[torch.Tensor, int]] = []
-        """Each tensor that was read, with the number that stood in for it."""
+        self._on_read = on_read
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         place = _place_of(func)
         if place is None or place not in self._values:
             return func(*args, **kwargs or {})
-        self.replayed.append((args[0], self._values[place]))
+        self._on_read(args[0], self._values[place])
         return self._values[place]
+
+
+def _is_first_column(tensor: torch.Tensor, key: Any) -> bool:
+    is_plain = isinstance(key, tuple) and all(isinstance(each, int | slice) for each in key)
+    return is_plain and tensor.ndim == 2 and key in ((slice(None), 0), (-1, 0))
 
 
 def _place_of(func: Any) -> Place | None:
