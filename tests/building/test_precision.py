@@ -10,6 +10,7 @@ import pytest
 from enginesmith_shared.errors import BuildError, InputError
 from enginesmith_shared.formats.samples import Sample, write_samples
 from enginesmith_worker.precision import plan
+from enginesmith_worker.precision.calibration import _best_share
 from tests.building.helpers import TARGETS, Files, build, error_of, matrix, needs_rtx, normal, outputs_of, save
 from tests.support.models import parse_model, point_inputs, prepare_points
 
@@ -204,3 +205,10 @@ def test_probing_holds_a_few_tensors_and_not_all_of_them(tmp_path, pytestconfig)
     command = [sys.executable, "-c", PROBE_A_CHAIN, tmp_path]
     grown_mib = int(subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, check=True).stdout)
     assert grown_mib < 100  # the hundred tensors make 800
+
+
+def test_int8_clips_a_rare_peak_and_keeps_a_common_one():
+    flat, rare = np.ones(1024), np.zeros(1024)
+    rare[:100], rare[-1] = 1e7, 1
+    assert _best_share(flat) > 0.99
+    assert 0.09 < _best_share(rare) < 0.11

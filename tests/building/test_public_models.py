@@ -20,8 +20,8 @@ def files(request, tmp_path_factory):
     return files
 
 
-def verified(files, target, precision):
-    bundle = build(files, target, precision, keep_onnx=False)
+def verified(files, target, precision, **options):
+    bundle = build(files, target, precision, keep_onnx=False, **options)
     return bundle.manifest, enginesmith.verify(files.onnx.with_name("reference.npz"), bundle.path)
 
 
@@ -54,7 +54,7 @@ def test_a_16_bit_engine_is_half_the_size_and_its_graph_is_right(files, precisio
 
 @pytest.mark.parametrize("files", ["resnet50"], indirect=True)
 @pytest.mark.parametrize("target", ["cpu", pytest.param("rtx", marks=needs_rtx)])
-def test_int8_is_within_its_tolerance(files, target):
-    manifest, report = verified(files, target, "int8")
+def test_int8_is_within_its_tolerance_with_the_first_stage_kept(files, target):
+    manifest, report = verified(files, target, "int8", keep_fp32=("resnet.embedder", "resnet.encoder.stages.0"))
     assert report.passed or report.graph_check.passed
     assert manifest.precision_report.low_precision_weight_share > 0.99

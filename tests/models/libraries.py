@@ -12,8 +12,8 @@ import sys
 from pathlib import Path
 
 FOLDER = Path(sys.prefix) / "model-libraries"
-PACKAGES = ["timm", "torch_geometric", "diffusers", "scikit-image", "pillow", "pyparsing", "scipy", "xxhash"]
-PACKAGES += ["imageio", "importlib_metadata", "lazy_loader", "tifffile", "zipp"]
+PACKAGES = ["timm", "torch_geometric", "diffusers", "pillow", "pyparsing", "scipy", "xxhash"]
+PACKAGES += ["importlib_metadata", "zipp"]
 TORCHVISION = "torchvision=0.28.0=cpu_py311*"
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from enginesmith_runtime.ort.simulation import open_graph
-from enginesmith_runtime.session import visible_outputs
+from enginesmith_runtime.outputs import visible_outputs
 from enginesmith_shared.errors import EnginesmithError
 from enginesmith_shared.formats.graph_signature import graph_inputs
 from enginesmith_shared.formats.npz import Arrays
