@@ -20,8 +20,6 @@ from enginesmith_shared.formats.npz import Arrays
 from enginesmith_shared.formats.signature import Signature
 from enginesmith_shared.system.files import StrPath
 
-__all__ = ["RUNNERS", "Session", "visible_outputs"]
-
 RUNNERS: dict[Backend, str] = {
     "cpu": "enginesmith_runtime.ort.runner:CpuRunner",
     "tensorrt": "enginesmith_runtime.trt.runner:TensorRTRunner",

@@ -87,20 +87,21 @@ def test_stated_values_give_a_shape_its_range(tmp_path):
 )
 @pytest.mark.parametrize(("rows", "groups"), [(100, 4), (7, 6), (2, 9), (1000, 2)])
 def test_offsets_follow_their_rows(vector, layout, rows, groups):
-    frame = Sample("example", {"x": np.zeros(12), "offsets": np.array(vector)})
+    frame = Sample("example", {"x": np.zeros(12), "groups": np.array(vector)})
     specs = [
         InputSpec(name=name, dtype=array.dtype.name, shape=(symbol,), example_shape=array.shape)
         for symbol, (name, array) in zip("NB", frame.inputs.items(), strict=True)
     ]
     signature = Signature(inputs=specs, outputs=(), profiles=[{symbol: {"min": 1, "max": 1000} for symbol in "NB"}])
-    offsets = derive([frame], signature, {"N": rows, "B": groups})["offsets"]
+    offsets = derive([frame], signature, {"N": rows, "B": groups})["groups"]
     edges = layout(offsets, rows)
     assert (len(offsets), edges[0], edges[-1]) == (groups, 0, rows)
     assert np.diff(edges).min() >= (rows >= groups)
 
 
 def test_noise_becomes_inputs(tmp_path):
-    forward = "return x + torch.randn_like(x), torch.rand(len(x) // 2 + 1) * 4, torch.distributions.Normal(x, 2, False).rsample()"
+    forward = "sampled = torch.distributions.Normal(x, 2, False).rsample\n"
+    forward += "return x + torch.randn_like(x), torch.rand(len(x) // 2 + 1) * 4, sampled()"
     result = Case(forward).prepare(tmp_path, noise_inputs=True)
     assert [(spec.name, spec.shape) for spec in result.signature.inputs[1:]] == [
         ("noise_0", ("x_0", 3)), ("noise_1", (17,)), ("noise_2", ("x_0", 3)),

@@ -41,7 +41,7 @@ class Difference:
 
 class Comparison:
     def __init__(self, graph: ExportedGraph) -> None:
-        self._graph = graph
+        self.graph = graph
         dtypes = [spec.dtype for spec in graph.signature.inputs] + [spec.dtype for spec in graph.signature.outputs]
         self._precision: Precision = "fp16" if "float16" in dtypes else "fp32"
         self._finder = TieFinder(graph.model, graph.signature)
@@ -117,7 +117,7 @@ class Comparison:
         return found
 
     def _find_ties(self, answer: ReferenceRun, outputs: Arrays) -> FindTies:
-        return self._finder.for_inputs(self._graph.in_its_types(answer.inputs), outputs)
+        return self._finder.for_inputs(self.graph.in_its_types(answer.inputs), outputs)
 
     def _scorer(self, answer: ReferenceRun, rounding: float | None) -> Scorer:
         tolerance = TOLERANCES[self._precision]
@@ -127,7 +127,7 @@ class Comparison:
 
     def _failure(self, error: ExecutionError) -> Difference:
         named = _NODE_NAME.search(error.message)
-        stack = self._graph.stacks.get("".join(named.groups("")), ()) if named else ()
+        stack = self.graph.stacks.get("".join(named.groups("")), ()) if named else ()
         return Difference(runtime_reason(error), stack)
 
 

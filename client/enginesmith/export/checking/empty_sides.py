@@ -38,7 +38,7 @@ def check_empty_sides(
         if failure := sides.try_inputs(inputs, lambda: nullcontext(comparison)):
             raise failure
     if sides.unseen:
-        _move_thresholds(sides, reference.source.frames[0].inputs, comparison._graph)
+        _move_thresholds(sides, reference.source.frames[0].inputs, comparison.graph)
     if sides.unseen:
         raise ExportError(
             "the model asks whether it selected any rows, and no frame or probe takes both sides of that test"

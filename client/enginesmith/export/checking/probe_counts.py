@@ -26,9 +26,10 @@ def regrouped(spec: InputSpec, frames: Sequence[Sample], signature: Signature, s
     sizes = signature.following(sizes)
     (length,) = signature.shapes_for(sizes)[spec.name]
     vectors = [frame.inputs[spec.name].astype(np.int64) for frame in frames]
+    is_named = "offset" in spec.name.lower()
     for symbol, layout in itertools.product(sizes, ("bounds", "ends", "lengths", "starts")):
         totals = [signature.sizes_of(frame.shapes)[symbol] for frame in frames]
-        groups = [_groups(layout, *each) for each in zip(vectors, totals, strict=True)]
+        groups = [_groups(layout, *each, is_named) for each in zip(vectors, totals, strict=True)]
         if symbol == spec.shape[0] or any(each is None for each in groups):
             continue
         bounds = _bounds(
@@ -39,17 +40,20 @@ def regrouped(spec: InputSpec, frames: Sequence[Sample], signature: Signature, s
     return None
 
 
-def _groups(layout: str, vector: Array, total: int) -> Array | None:
-    """The groups' lengths, if the vector has that layout. Sorted labels, as of each row's sample, repeat too often."""
+def _groups(layout: str, vector: Array, total: int, is_named: bool) -> Array | None:
+    """The groups' lengths, if the vector has that layout.
+
+    Unless it is named as offsets are, its groups must look real: sorted labels, for one, repeat too often.
+    """
     if not vector.size or (layout == "bounds" and vector.size < 2):
         return None
     edges = vector.cumsum() if layout == "lengths" else vector
     edges = np.append(edges, total) if layout == "starts" else edges if layout == "bounds" else np.append(0, edges)
     lengths = np.diff(edges)
-    if edges[0] != 0 or edges[-1] != total or lengths.min() < 0 or 2 * np.count_nonzero(lengths) < len(lengths):
+    if edges[0] != 0 or edges[-1] != total or lengths.min() < 0:
         return None
-    is_plausible = layout != "starts" or lengths[-1] <= _LAST_GROUP_AT_MOST * lengths[:-1].max(initial=0)
-    return lengths if is_plausible else None
+    is_even = layout != "starts" or lengths[-1] <= _LAST_GROUP_AT_MOST * lengths[:-1].max(initial=0)
+    return lengths if is_named or (is_even and 2 * np.count_nonzero(lengths) >= len(lengths)) else None
 
 
 def _bounds(lengths: Array, count: int, total: int) -> Array:

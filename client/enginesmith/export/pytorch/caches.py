@@ -50,10 +50,17 @@ def exportable_caches(frame: tuple[Any, ...], run: Callable[[tuple[Any, ...]], o
 
 
 def _copied(cache: Any) -> Any:
-    """Deep copying refuses a tensor that has a gradient's history."""
-    layers = [layer for part in _parts(cache).values() for layer in part.layers]
-    held = [each for layer in layers for each in vars(layer).values() if torch.is_tensor(each)]
-    return with_tensors(cache, held, [each.detach().clone() for each in held])
+    """No two attributes of the copy share a tensor, and none has a gradient's history, which deep copying refuses."""
+
+    def tensors(of: Any) -> list[tuple[object, str, torch.Tensor]]:
+        layers = (layer for part in _parts(of).values() for layer in part.layers)
+        return [(layer, name, each) for layer in layers for name, each in vars(layer).items() if torch.is_tensor(each)]
+
+    held = [tensor for _, _, tensor in tensors(cache)]
+    copied = with_tensors(cache, held, held)
+    for layer, name, tensor in tensors(copied):
+        setattr(layer, name, tensor.detach().clone())
+    return copied
 
 
 def _library() -> Any:
