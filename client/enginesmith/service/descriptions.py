@@ -27,6 +27,7 @@ def job_table(jobs: Sequence[Job]) -> str:
 
 
 def job_details(job: Job) -> str:
+    has_relations = any(dim.follows for each in job.inputs for dim in each.dims)
     facts = [
         ("id", job.id),
         ("name", terminal.one_line(job.name)),
@@ -37,7 +38,7 @@ def job_details(job: Job) -> str:
         ("attempts", job.attempts),
         ("worker", job.worker),
         ("device", job.device),
-        *(("input", _input(each)) for each in job.inputs),
+        *(("input", _input(each, has_relations)) for each in job.inputs),
         ("range", _UNCHECKED if job.unchecked else None),
         ("bundle", job.artifact and f"{format_bytes(job.artifact.size)}, SHA-256 {job.artifact.sha256}"),
         *(("notice", text) for text in job.notices),
@@ -77,14 +78,14 @@ def _state(job: Job) -> str:
     return job.state.value + (" (cached)" if job.cached else "")
 
 
-def _input(spec: InputRange) -> str:
-    return f"{spec.name} {spec.dtype} [{', '.join(map(_axis, spec.dims))}]"
+def _input(spec: InputRange, with_symbols: bool) -> str:
+    return f"{spec.name} {spec.dtype} [{', '.join(_axis(dim, with_symbols) for dim in spec.dims)}]"
 
 
-def _axis(dim: Dim) -> str:
-    """A symbol is shown so that an axis which follows it can be read."""
+def _axis(dim: Dim, with_symbol: bool) -> str:
     sizes = str(dim.min) if dim.min == dim.max else f"{dim.min}..{dim.opt}..{dim.max}"
-    return sizes + (f"@{dim.follows or dim.symbol}" if dim.symbol else "") + (f" ({dim.step})" if dim.step else "")
+    symbol = f"@{dim.follows or dim.symbol}" if with_symbol and dim.symbol else ""
+    return sizes + symbol + (f" ({dim.step})" if dim.step else "")
 
 
 def _moment(when: datetime) -> str:

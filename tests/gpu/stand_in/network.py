@@ -27,7 +27,7 @@ class Network:
         self.dtypes = {name: np.dtype("float32") if t == "float64" else t for name, t in self._onnx_dtypes.items()}
         self.shapes = {name: tuple(d if isinstance(d, int) else -1 for d in v.shape) for name, v in values.items()}
         self.shape_tensors = {name for name, value in values.items() if _is_shape_tensor(value)}
-        self.sized_by_data = {value.name for value in graph.outputs if _follows_data(value)}
+        self.sized_by_data = _following_data(graph) & set(self.outputs)
         self.capturable = not any(node.op_type in {*_SIZED_BY_DATA, "Loop", "If"} for node in graph)
 
     def compute(self, inputs):
@@ -46,6 +46,9 @@ def _is_shape_tensor(value):
     return any(_SHAPE_OPERAND.get(use.node.op_type) == use.idx for use in value.uses())
 
 
-def _follows_data(value):
-    node = value.producer()
-    return node is not None and (node.op_type in _SIZED_BY_DATA or any(map(_follows_data, filter(None, node.inputs))))
+def _following_data(graph):
+    names = set()
+    for node in graph:
+        if node.op_type in _SIZED_BY_DATA or any(value.name in names for value in filter(None, node.inputs)):
+            names.update(value.name for value in node.outputs)
+    return names
