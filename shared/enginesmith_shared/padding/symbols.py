@@ -80,7 +80,7 @@ class RowSymbols:
                         correct_shapes(self._context, node)
         for value, (shape, value_type) in zip(node.outputs, declared, strict=True):
             value.type = value_type or value.type
-            if (not meets_rows and not axes) or kind_of(node) == "Dense":  # whose result has no rows
+            if not (meets_rows or axes) or (kind_of(node) and not self._has_rows(value)):
                 value.shape = self._better(shape, value.shape)
             elif self._sums and value.shape is not None:
                 value.shape = ir.Shape([self._sums.get(self._as_sum([dim]), dim) for dim in value.shape])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -21,6 +21,7 @@ from enginesmith.export.sources.base import CannotRun
 from enginesmith_shared.errors import ExportError, InvalidValueError
 from enginesmith_shared.formats.npz import Arrays
 from enginesmith_shared.formats.onnx_files import save_onnx
+from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.formats.signature import Signature
 
 _STEPS_TO_A_JUMP = 4
@@ -31,14 +32,16 @@ def check_empty_sides(
     tests: Sequence[source_lines.Step], reference: ReferenceRunner, comparison: Comparison, signature: Signature
 ) -> None:
     """Find inputs that take each test both ways, and compare the graph with the model there. Raises `ExportError`."""
-    sides = _Sides(tests, reference)
-    for inputs in _candidates(reference, signature):
-        if not sides.unseen:
-            return
-        if failure := sides.try_inputs(inputs, lambda: nullcontext(comparison)):
-            raise failure
-    if sides.unseen:
-        _move_thresholds(sides, reference.source.frames[0].inputs, comparison.graph)
+    source, sides = reference.source, _Sides(tests, reference)
+
+    def check_on(candidates: Iterable[Arrays]) -> None:
+        for inputs in itertools.takewhile(lambda _: sides.unseen, candidates):
+            if failure := sides.try_inputs(inputs, lambda: nullcontext(comparison)):
+                raise failure
+
+    check_on(frame.inputs for frame in (*source.frames, *source.held_out))
+    _move_thresholds(sides, source.frames[0].inputs, comparison.graph)
+    check_on(_probes(source.frames, signature))
     if sides.unseen:
         raise ExportError(
             "the model asks whether it selected any rows, and no frame or probe takes both sides of that test"
@@ -111,11 +114,9 @@ def _move_thresholds(sides: _Sides, inputs: Arrays, graph: ExportedGraph) -> Non
                 sides.try_inputs(inputs, partial(moved, threshold, shift))
 
 
-def _candidates(reference: ReferenceRunner, signature: Signature) -> Iterator[Arrays]:
-    source = reference.source
-    yield from (frame.inputs for frame in (*source.frames, *source.held_out))
-    yield from (probe.sample.inputs for probe in value_probes(source.frames, signature))
-    example = source.frames[0].inputs
+def _probes(frames: Sequence[Sample], signature: Signature) -> Iterator[Arrays]:
+    yield from (probe.sample.inputs for probe in value_probes(frames, signature))
+    example = frames[0].inputs
     for extreme in (np.min, np.max):
         yield {name: np.full_like(each, extreme(each)) if each.size else each for name, each in example.items()}
     for scale in (-32, 32):

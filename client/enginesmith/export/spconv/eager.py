@@ -81,6 +81,7 @@ def reference_run(root: nn.Module, names: LayerNames, on_visit: Callable[[Visit]
             (ops, "get_indice_pairs", _pairs),
             (ops, "indice_conv", _convolve_rows),
             (ops, "indice_maxpool", _pool_rows),
+            *((owner, "topk", _stable_top_k) for owner in (torch, torch.Tensor)),
         ]
         stack.enter_context(replaced(kernels))
         yield Observer(names, on_visit, stack)
@@ -117,6 +118,18 @@ def _one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
+
+
+def _stable_top_k(
+    original: Any, input: torch.Tensor, k: int, dim: int = -1, largest: bool = True, *args: Any, **kwargs: Any
+) -> Any:
+    """Empty space gives a detector thousands of equal scores. PyTorch may take any, and ONNX takes the first."""
+    found = original(input, k, dim, largest, *args, **kwargs)
+    if not input.ndim:
+        return found
+    return type(found)(
+        [each.narrow(dim, 0, k).contiguous() for each in input.sort(dim=dim, descending=largest, stable=True)]
+    )
 
 
 def _pairs(original: Any, indices: torch.Tensor, *args: Any) -> Any:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import re
+
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from enginesmith.export.spconv.operators import OPERATORS
 from enginesmith.export.spconv.sizing import Level, Map, Origin, Sizing
 from enginesmith_shared.errors import ExportError
-from enginesmith_shared.formats.signature import Check, Signature
+from enginesmith_shared.formats.signature import Check, OutputSpec, Signature
 from enginesmith_shared.graph.writer import INT64, Tensor
 from enginesmith_shared.padding.rows import PaddedGraph, input_of, shape_of
 from enginesmith_shared.padding.rules_for_values import zero_when_empty
@@ -41,7 +43,14 @@ def finalize(model: ir.Model, signature: Signature, sizing: Sizing) -> Signature
     for node, load in zip(finalizer.maps, sizing.loads(list(finalizer.maps.values())), strict=True):
         node.metadata_props[LOAD_KEY] = load.model_dump_json()
     RemoveUnusedNodesPass()(model)
-    return signature.model_copy(update={"checks": (*signature.checks, *editor.checks)})
+    outputs = tuple(map(_without_counts, signature.outputs))
+    return signature.model_copy(update={"outputs": outputs, "checks": (*signature.checks, *editor.checks)})
+
+
+def _without_counts(spec: OutputSpec) -> OutputSpec:
+    """PyTorch's names for sizes that depend on data, such as `u3`, would tell a reader nothing."""
+    shape = spec.shape and tuple(None if re.search(r"\bu\d+\b", str(size)) else size for size in spec.shape)
+    return spec.model_copy(update={"shape": shape})
 
 
 class _Finalizer:

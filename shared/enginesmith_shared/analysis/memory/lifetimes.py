@@ -13,6 +13,7 @@ from enginesmith_shared.analysis.memory.storage import Storage
 from enginesmith_shared.analysis.shapes.dims import static_shape
 from enginesmith_shared.errors import InputError
 from enginesmith_shared.graph.walk import live_nodes, node_ref, op_of, operands, subgraphs
+from enginesmith_shared.sparse.nodes import kind_of
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,19 @@ def find_peak(graph: ir.Graph, storage: Storage, device: Device) -> Peak:
             size = storage.bytes_of(value)
             overwrites = op_of(node) in ELEMENTWISE and size in dying.get(step, ())
             end = last_read.get(value, step)
+            if device == "gpu" and kind_of(node) and value.dtype == ir.DataType.INT32:
+                changes[0] += size  # a map between voxels, whose memory the builder gives to nothing else
+                continue
             changes[step + overwrites] += size
             changes[end + 1] -= size
             dying.setdefault(end, []).append(size)
 
+    # A PairConv's scratch is two buffers. The builder does not join them for a Conv's one, so the second lies idle.
+    paired = [_scratch(node, storage, device) for node in nodes if kind_of(node) == "PairConv" and device == "gpu"]
+    idle = max(paired, default=0) // 2
+
     def moment(live: int, node: ir.Node) -> Peak:
+        live += idle if kind_of(node) == "Conv" else 0
         is_fused_product = op_of(node) == "MatMul" and not unstored.isdisjoint([*node.inputs, *node.outputs])
         return Peak(live, 0 if is_fused_product else _scratch(node, storage, device), node)
 
@@ -92,7 +101,7 @@ def _scratch(node: ir.Node, storage: Storage, device: Device) -> int:
     inputs = [None if value is None else static_shape(value) for value in node.inputs]
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     outputs = [static_shape(value) for value in node.outputs]
-    item_bytes = storage.float_bytes(next(iter(node.inputs), None))
+    item_bytes = storage.scratch_item_bytes(node)
     try:
         size = int(fn(device, Operands(inputs, outputs, attributes, item_bytes)))
         if size < 0:

@@ -9,6 +9,7 @@ from enginesmith_shared.analysis.shapes.folding import is_small
 from enginesmith_shared.backends import BACKENDS, Backend
 from enginesmith_shared.graph.walk import RANDOM, SHAPE_READERS, all_nodes, op_of, operands, subgraphs
 from enginesmith_shared.precisions import PRECISIONS, Precision
+from enginesmith_shared.sparse.nodes import kind_of
 
 _QUANTIZED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _SIXTEEN_BITS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -35,6 +36,12 @@ class Storage:
         is_narrow = self._precision.float_type or (value is not None and value.dtype in _SIXTEEN_BITS)
         return 2 if is_narrow and not self._widens else 4
 
+    def scratch_item_bytes(self, node: ir.Node) -> int:
+        """TensorRT quantises a sparse convolution's features before it gathers them."""
+        if self._precision.is_quantised and kind_of(node) == "Conv" and not self._widens:
+            return 1
+        return self.float_bytes(next(iter(node.inputs), None))
+
     def weight_bytes(self) -> int:
         return sum(self.bytes_of(value) for value in self._weights if value.uses() or value.is_graph_output())
 
@@ -57,7 +64,7 @@ class Storage:
         if is_boundary and not is_weight:
             return 32
         if self._precision.is_quantised:
-            return 8 if all(op_of(node) in _QUANTIZED and index < 2 for node, index in value.uses()) else 32
+            return 8 if all(_is_quantised(*use) for use in value.uses()) else 32
         return 16 if is_weight and self._precision.is_low else 8 * self.float_bytes(value)
 
     def _is_folded(self, node: ir.Node) -> bool:
@@ -74,3 +81,7 @@ class Storage:
         given = sum(element_count(value) or 0 for value in read)
         made = [element_count(value) for value in node.outputs if not is_small(value)]
         return all(count is not None and count <= given for count in made)
+
+
+def _is_quantised(node: ir.Node, operand: int) -> bool:
+    return operand in (0, 2) if kind_of(node) == "Conv" else op_of(node) in _QUANTIZED and operand < 2
