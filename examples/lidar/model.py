@@ -1,4 +1,4 @@
-"""A SECOND-style lidar backbone with a bird's-eye-view head, in plain spconv. docs/sparse.md walks through it."""
+"""A SECOND-style lidar backbone with a bird's-eye-view head, in plain spconv. It takes voxels, and is untrained."""
 
 import spconv.pytorch as spconv
 import torch

@@ -1,69 +1,82 @@
-"""The lidar example at full size, built for ONNX Runtime and for TensorRT."""
+"""The lidar example from points to boxes, built for ONNX Runtime and for TensorRT."""
 
 from pathlib import Path
 from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import numpy as np
-import onnx_ir as ir
 import pytest
 import torch
 
 from enginesmith import Engine
+from enginesmith.analysis import inspect
 from enginesmith.export.sources.model_file import open_model_file
-from enginesmith_shared.analysis.support.check import check_support
-from enginesmith_shared.formats.bundle import unpack_bundle
-from enginesmith_shared.formats.onnx_files import load_onnx
-from enginesmith_shared.targets import parse_target
-from examples.lidar.sweeps import generate_sweep, voxelize
+from enginesmith.inspection.text import render
+from examples.lidar.sweeps import generate_scene
 from tests.sparse.harness import build, flat, plain_spconv
 from tests.support.tutorials import follow
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
 
-MODEL = Path(__file__).parents[2] / "examples" / "lidar" / "model.py"
-# Each is in the operator table of TensorRT 10, for the types given, and none has a size that depends on data.
-FLOATS_ONLY = {"Conv", "MatMul"}
-ANY_TYPE = {
-    "Add", "And", "Cast", "Concat", "Constant", "ConstantOfShape", "Div", "Equal", "Expand", "Flatten", "Gather",
-    "GatherElements", "Greater", "Identity", "Less", "Min", "Mul", "Not", "Pad", "Range", "ReduceMin", "ReduceSum",
-    "Relu", "Reshape", "ScatterElements", "Shape", "Slice", "Squeeze", "Sub", "Transpose", "Unsqueeze", "Where",
-}  # fmt: skip
+MODEL = Path(__file__).parents[2] / "examples" / "lidar" / "detector.py"
 
 
 @pytest.fixture(scope="module")
 def prepared(tmp_path_factory):
-    """The files that the manual's four steps leave."""
+    """The files that the manual's steps leave."""
     folder = tmp_path_factory.mktemp("lidar")
     (folder / "examples").symlink_to(MODEL.parents[1])
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ENGINESMITH_HOME", str(folder / "home"))
         printed = follow("sparse.md", folder)
-    return SimpleNamespace(onnx=folder / "build/lidar.onnx", bundle=folder / "build/lidar.tgz", printed=printed)
+    return SimpleNamespace(onnx=folder / "build/lidar.onnx", build=folder / "build", printed=printed)
 
 
-def test_the_manuals_steps_end_with_4217_voxels(prepared):
-    assert "PASSED" in prepared.printed
-    assert prepared.printed.endswith("(1, 3, 200, 176)\n")
-
-
-def test_the_cpu_engine_matches_spconv_on_a_sweep_it_has_not_seen(prepared):
-    arrays = voxelize(generate_sweep(11), 4217)
+def assert_finds_pytorchs_boxes(engine, points, tolerance):
     with open_model_file(MODEL) as file, plain_spconv(file.module):
-        expected = flat(file.module(*map(torch.from_numpy, arrays)))
-    with Engine(prepared.bundle, threads=1) as engine:
-        assert engine.input_dims_range("coords") == [(1, 20000), (4, 4)]
-        for got, want in zip(engine.run(*arrays).values(), expected, strict=True):
-            assert np.linalg.norm(got - want) < 1e-4 * np.linalg.norm(want)
+        boxes, scores = flat(file.module(torch.from_numpy(points)))
+    found = engine.run(points)
+    assert len(found["boxes"]) == len(boxes)
+    nearest = np.abs(found["boxes"][:, None] - boxes).sum(2).argmin(0) if len(boxes) else []
+    np.testing.assert_allclose(found["boxes"][nearest], boxes, atol=tolerance)
+    np.testing.assert_allclose(found["scores"][nearest], scores, atol=tolerance)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_it_builds_for_rtx_from_operators_that_tensorrt_10_3_has(prepared, tmp_path, precision):
+def snow(count):
+    return np.random.default_rng(0).uniform((0, -25, -2, 0), (64, 25, 1, 1), (count, 4)).astype(np.float32)
+
+
+def test_the_manuals_steps_end_with_a_picture_of_the_cars(prepared):
+    last = prepared.printed.splitlines()[-1]
+    assert "PASSED" in prepared.printed and last in (MODEL.parents[2] / "docs/sparse.md").read_text()
+    shapes = ElementTree.parse(prepared.build / "street.svg").iter()
+    assert f" {sum(each.get('stroke') == 'crimson' for each in shapes)} boxes" in last
+
+
+def test_the_cpu_engine_finds_pytorchs_boxes_on_a_street_it_has_not_seen(prepared):
+    with Engine(prepared.build / "lidar.tgz", threads=1) as engine:
+        assert_finds_pytorchs_boxes(engine, generate_scene(12, -0.3)[0], 1e-4)
+
+
+def test_it_builds_for_rtx_in_fp16_and_takes_snow(prepared, tmp_path):
     pytest.importorskip("tensorrt_rtx")
-    (tmp_path / "bundle").mkdir()
-    unpack_bundle(build(prepared, tmp_path, "rtx", precision), tmp_path / "bundle")
-    model = load_onnx(tmp_path / "bundle" / "built.onnx").model
-    assert not model.functions
-    assert {(node.domain, node.op_type) for node in model.graph} <= {("", name) for name in FLOATS_ONLY | ANY_TYPE}
-    assert not check_support(model, parse_target("orin-trt10.3"), precision).findings
-    weights = {node.inputs[1].dtype for node in model.graph if node.op_type in FLOATS_ONLY}
-    assert weights == {ir.DataType.FLOAT16 if precision == "fp16" else ir.DataType.FLOAT}
+    points = generate_scene(12, -0.3)[0]
+    with Engine(build(prepared, tmp_path, "rtx", "fp16"), simulate=True) as engine:
+        for frame in (points, np.concatenate([points, snow(2000)]), snow(3000), points[:1]):
+            assert_finds_pytorchs_boxes(engine, frame, 0.05)
+        manifest = engine.manifest
+    assert not any("wait for each count" in notice for notice in manifest.notices)
+    assert manifest.precision_report.low_precision_weight_share > 0.9
+    plan = manifest.memory_plan.max
+    assert 1 / 1.5 < (plan.activations - plan.io + plan.scratch) / manifest.builder_memory.activations < 1.5
+
+
+def test_inspect_shows_each_layers_work_and_finds_nothing_that_tensorrt_10_3_lacks(prepared):
+    report = inspect(prepared.onnx, arch_spec="orin-trt10.3", precision="fp16")
+    assert not report.unsupported and not report.unsized
+    assert [output.shape for output in report.outputs] == [(None, 5), (None,)]
+    first = report.sparse_layers[0]
+    assert (first.name, first.max_rows) == ("backbone.0.0", 16000)
+    assert [layer.method for layer in report.sparse_layers] == ["all taps", "pairs", "pairs"]
+    assert first.needed == round(first.rows * first.fill * 27) * 3 * 8 < first.multiply_adds
+    assert f"{first.fill:.0%}" in next(line for line in render(report).splitlines() if line.startswith(first.name))
