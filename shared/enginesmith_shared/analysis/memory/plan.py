@@ -44,7 +44,7 @@ class Planner:
         self.padded: Lowered | None = None
         if signature and model.opset_imports.get(DOMAIN) == VERSION:
             model = sorted_copy(model)
-            self.padded = lower(model, Target("rtx"), precision, signature, before="data_dependent_sizes")
+            self.padded = lower(model, Target("rtx"), precision, signature, before="quantised_operators")
         self.inference = Inference(model)
         self._precision = precision
         self._backend = backend
