@@ -19,7 +19,7 @@ from benchmarks.measure import Row, race
 from enginesmith import Client, Engine, prepare
 from enginesmith.export.sources.model_file import open_model_file
 from enginesmith_shared.formats.samples import read_samples
-from enginesmith_shared.scoring import TOLERANCES, score
+from enginesmith_shared.scoring import TOLERANCES, score_outputs
 from examples.lidar.sweeps import generate_sweep, voxelize
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "lidar"
@@ -78,7 +78,7 @@ def compare(client: Client, folder: Path, name: str, calibration: list[Frame], s
         for size, frame in frames.items():
             ours, theirs = partial(dynamic.run, *frame), partial(file.module, *map(torch.from_numpy, frame))
             (result,) = ours().values()
-            if problem := score(name, theirs().numpy(), result, TOLERANCES["fp32"]).problem:
+            if problem := score_outputs({name: theirs().numpy()}, {name: result}, TOLERANCES["fp32"])[0].problem:
                 raise SystemExit(f"the engine differs from spconv at {size} voxels of {name}: {problem}")
             engine, spconv = race(ours, theirs, rounds=ROUNDS)
             detail = f"{engine * 1000:.0f} ms against {spconv * 1000:.0f} ms, one thread"
