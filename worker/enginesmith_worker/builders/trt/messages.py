@@ -65,7 +65,8 @@ class Messages:
         if self._invalid_profiles:
             raise BuildError(
                 f"{self.product} says that the engine would fail within its range: {self._invalid_profiles[0]}",
-                "narrow the range to the sizes that this operator takes",
+                "narrow the range to the sizes that this operator takes. Where an axis follows others, all are at "
+                "their max at once, so give profiles by hand with prepare --profile",
             )
 
     def memory(self) -> MemoryFigures | None:
