@@ -95,7 +95,7 @@ def test_a_model_with_no_stamp_keeps_its_symbols_and_lists_what_it_cannot_count(
     path = tmp_path / "m.onnx"
     save_onnx(image_model(), path)
     found = report(path)
-    assert found["inputs"][0]["dims"][2] == {"min": None, "opt": None, "max": None, "symbol": "H", "step": None}
+    assert found["inputs"][0]["dims"][2] == {"symbol": "H", **dict.fromkeys(["min", "opt", "max", "step", "follows"])}
     assert found["outputs"][0]["shape"][2] == "(H + 3)//4"
     assert [each["name"] for each in found["unsized"]] == ["image", "half", "features"]
     assert "lower bounds" in cli("inspect", path).stdout

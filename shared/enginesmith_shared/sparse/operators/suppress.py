@@ -22,11 +22,12 @@ _TRIED = 32
 
 def _all_overlaps(parts: Sequence[Tensor], tried: Tensor, wanted: Tensor, threshold: Tensor) -> Tensor:
     shared, union = overlap([part.rows(tried).unsqueeze(1) for part in parts], parts)
-    return ((shared > union * threshold) & wanted).cast(INT32)
+    beats: Tensor = shared > union * threshold
+    return (beats & wanted).cast(INT32)
 
 
 def _near_overlaps(parts: Sequence[Tensor], tried: Tensor, wanted: Tensor, threshold: Tensor) -> Tensor:
-    near = (may_meet([part.rows(tried).unsqueeze(1) for part in parts], parts) & wanted).reshape(-1)
+    near: Tensor = (may_meet([part.rows(tried).unsqueeze(1) for part in parts], parts) & wanted).reshape(-1)
     places = non_zero(near)
     rows, columns = places.floor_divmod(parts[0].length())
     shared, union = overlap(*([part.pick(each) for part in parts] for each in (tried.pick(rows), columns)))
