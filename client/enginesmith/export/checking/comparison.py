@@ -48,8 +48,11 @@ class Comparison:
         self._references: list[Arrays] = []
         """The outputs on the user's frames, which give each channel's scale."""
         self.last_rel_l2 = 0.0
+        # Probes cover each axis's whole range, and so lie between profiles that were given by hand too.
+        whole = {symbol: graph.signature.range_of(symbol) for symbol in graph.signature.profiles[0]}
+        signature = graph.signature.model_copy(update={"profiles": (whole,)})
         try:
-            self._session = prepared_session(graph.model, graph.signature, graph.path)
+            self._session = prepared_session(graph.model, signature, graph.path)
         except ExecutionError as error:
             failure = self._failure(error)
             raise ExportError(
