@@ -89,7 +89,7 @@ def test_a_probe_beyond_the_budget_is_skipped_reported_and_stored(cli, tmp_path)
         (Case("return None"), [], ["returns no tensor"]),
         (Case("return x", args="torch.ones(2), torch.ones(2)"), [], ["2 arguments", "takes 1"]),
         (Case("return x", args="(np.ones(2),)"), [], ["torch.from_numpy"]),
-        (Case("return x", args="(torch.ones(2).bfloat16(),)"), [], ["bfloat16"]),
+        (Case("return x", args="(torch.ones(2).cfloat(),)"), [], ["complex64", "view_as_real"]),
         (Case("return x", args="[(torch.ones(2),), (torch.ones(2).int(),)]"), [], ["int32 in frame 1"]),
         (Case("return x", args="[(torch.ones(2),), (torch.ones(9),)]"), ["--dynamic-dim=0:0=1..8"], ["frame 1", "0:0"]),
         (Case("return x", parameters="x, k", args="torch.ones(2), 3"), ["--dynamic-dim=1:0=1..8"], ["not a tensor"]),

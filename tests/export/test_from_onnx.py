@@ -119,9 +119,11 @@ def test_an_npz_that_does_not_fit_is_refused(tmp_path, inputs, words):
     assert not (tmp_path / "out").exists()
 
 
-def test_it_needs_an_npz(tmp_path):
-    with pytest.raises(InputError, match=r"pass --npz .* points, gains"):
-        prepare(prepare_points(tmp_path).onnx, *outputs_in(tmp_path / "out"))
+def test_with_no_npz_a_stamped_file_gets_inputs_of_its_examples_sizes(tmp_path):
+    first = prepare_points(tmp_path)
+    again = prepare(first.onnx, *outputs_in(tmp_path / "out"))
+    assert "the inputs are generated" in again.notices[0]
+    assert again.signature.example_shapes == first.signature.example_shapes
 
 
 def test_weights_too_large_for_one_file_go_beside_it(tmp_path, monkeypatch):
