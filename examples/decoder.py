@@ -14,7 +14,7 @@ DYNAMIC_DIMS = [
     "cache.*:2=0..511@P",
     "attention_mask:1=1..512@P+S",
 ]
-PROMPTS = ["One engine reads the prompt, and then takes one token at a time.", "A short prompt is padded on the left."]
+PROMPTS = ["The old lighthouse keeper climbed the stairs, and from the top he", "Scientists have found that"]
 
 
 def get_model():

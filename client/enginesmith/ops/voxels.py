@@ -50,7 +50,10 @@ def voxelize(
     firsts = is_first.nonzero()[:, 0]
     if max_voxels is not None:
         firsts = firsts[:max_voxels]
-        torch._check(firsts.shape[0] <= max_voxels)  # so that a model's tests of that number can be decided
+        if torch.compiler.is_exporting():
+            from enginesmith.export.pytorch.private import assume
+
+            assume(firsts.shape[0] <= max_voxels)  # so that a model's tests of that number can be decided
     starts, coords = ranks[firsts], cells[firsts].flip(1).int()
 
     inverse = positions

@@ -13,7 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from enginesmith.export.pytorch.private import assume, free_unbacked_symbols, statically_known_true
+from enginesmith.export.pytorch.private import (
+    assume,
+    batch_norm_in_eval_mode,
+    free_unbacked_symbols,
+    statically_known_true,
+)
 from enginesmith.export.pytorch.size_arguments import is_free
 
 
@@ -163,9 +168,7 @@ def _batch_norm(
     """PyTorch asks whether there are any rows, which a trace cannot tell of selected ones."""
     if training or running_mean is None or not free_unbacked_symbols(input):
         return NotImplemented
-    return torch.ops.aten._native_batch_norm_legit_no_training(
-        input, weight, bias, running_mean, running_var, momentum, eps
-    )[0]
+    return batch_norm_in_eval_mode(input, weight, bias, running_mean, running_var, momentum, eps)
 
 
 def _pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: float | None = None) -> Any:

@@ -101,6 +101,11 @@ def replacing_no_op_rules(rules: Sequence[Any]) -> AbstractContextManager[object
     return mock.patch.object(rewriter, "_DEFAULT_REWRITE_RULES", (*rules, *kept))
 
 
+def batch_norm_in_eval_mode(*arguments: Any) -> Any:
+    """The kernel behind `batch_norm`, which asks nothing about its input's size."""
+    return torch.ops.aten._native_batch_norm_legit_no_training(*arguments)[0]
+
+
 def uncompiled(module: Any) -> Any:
     """The module that `torch.compile` wraps, or the module itself."""
     return getattr(module, "_orig_mod", module)
