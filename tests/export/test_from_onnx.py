@@ -9,6 +9,7 @@ from enginesmith.export.exporter import BRANCHES_KEY
 from enginesmith_runtime.session import Session
 from enginesmith_shared.formats.onnx_files import load_onnx, save_onnx
 from enginesmith_shared.formats.reference import read_reference
+from enginesmith_shared.formats.stamp import read_stamp
 from tests.export.kit import outputs_in
 from tests.support.models import parse_model, prepare_points
 
@@ -123,7 +124,7 @@ def test_with_no_npz_a_stamped_file_gets_inputs_of_its_examples_sizes(tmp_path):
     first = prepare_points(tmp_path)
     again = prepare(first.onnx, *outputs_in(tmp_path / "out"))
     assert "the inputs are generated" in again.notices[0]
-    assert again.signature.example_shapes == first.signature.example_shapes
+    assert again.signature.example_shapes == read_stamp(load_onnx(first.onnx).model.metadata_props).example_shapes
 
 
 def test_weights_too_large_for_one_file_go_beside_it(tmp_path, monkeypatch):
