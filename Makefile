@@ -57,4 +57,4 @@ demo: install
 	$(BIN)/enginesmith verify $(DEMO)/reference.npz $(DEMO)/model.cpu.tgz --html $(DEMO)/report.html
 
 bench: tools
-	$(BIN)/python -m benchmarks $(ROWS)
+	$(BIN)/python -m tests.models.libraries $(BIN)/python -m benchmarks $(ROWS)

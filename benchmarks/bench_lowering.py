@@ -13,8 +13,8 @@ from benchmarks.bench_memory import MODELS, prepared
 from benchmarks.measure import Row, race
 from enginesmith import prepare
 from enginesmith_shared.options import BuildOptions
-from enginesmith_worker.jobs.build.bundle import build_bundle
 from enginesmith_worker.jobs.build.request import BuildRequest
+from tests.support.packing import build_bundle
 
 ROWS, SEGMENTS = 300_000, 40_000
 GRAPHS = {

@@ -13,8 +13,8 @@ from enginesmith import prepare
 from enginesmith_shared.formats.manifest import Manifest
 from enginesmith_shared.options import BuildOptions
 from enginesmith_shared.precisions import Precision
-from enginesmith_worker.jobs.build.bundle import build_bundle
 from enginesmith_worker.jobs.build.request import BuildRequest
+from tests.support.packing import build_bundle
 
 ROOT = Path(__file__).parents[1]
 MODELS = {

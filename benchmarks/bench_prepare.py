@@ -31,7 +31,7 @@ def rows(folder):
         )
         yield Row(
             f"`prepare` of {name}, range checks included",
-            "a bare script that calls `torch.onnx.export`",
+            "a bare script that calls `torch.onnx.export`, with the same collector settings",
             ours / bare,
             f"{ours:.1f} s against {bare:.1f} s",
             at_most=1.5,

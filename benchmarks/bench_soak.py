@@ -1,103 +1,132 @@
-"""A bounded soak: 200 jobs through 2 gateways, PostgreSQL, MinIO, Redis and 3 workers, while processes are killed."""
+"""A bounded soak: 2,000 jobs, while parts are killed, frozen, restarted and left without disk.
+
+Half go through one gateway on SQLite and its own disk, and half through two on PostgreSQL and MinIO behind a load
+balancer. Each half has 3 workers. A build only sleeps; all else is real.
+"""
 
 from __future__ import annotations
 
-import random
-import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
-import psutil
-
+from benchmarks.faults import LEASE_SECONDS, Faults, Harm
 from benchmarks.measure import Row
 from enginesmith import Client, EnginesmithError
-from tests.support.fleet import Fleet, Scripted, assert_right_bundle, scripted_model, submit
-from tests.support.servers import Minio, Postgres, Redis
+from enginesmith_shared.formats.bundle import unpack_bundle
+from enginesmith_shared.protocol.rest import Job
+from tests.support.fleet import Fleet, Scripted, scripted_model
+from tests.support.proxy import Balancer
+from tests.support.servers import Minio, Postgres, Redis, Server
 
-JOBS = 200
-CLIENTS = 12
-SECONDS_BETWEEN_KILLS = (0.5, 3.0)
-LIMIT_SECONDS = 600
+JOBS = 2000
+CLIENTS = 8
+JOB_SECONDS = 600
 
 
-def kill_at_random(fleet: Fleet, redis: Redis, stop: threading.Event) -> Counter[str]:
-    """Whatever is killed is started again at once, as a supervisor would."""
-    chance, kills = random.Random(0), Counter[str]()
-    kinds = ["worker", "child", "gateway", "Redis"]
-    while not stop.wait(chance.uniform(*SECONDS_BETWEEN_KILLS)):
-        if kills.total() % len(kinds) == 0:
-            chance.shuffle(kinds)
-        kind = kinds[kills.total() % len(kinds)]
-        if kind == "Redis":
-            redis.stop()
-            redis.start()
-        elif kind == "child":
-            while not kill_a_child(fleet):
-                if stop.wait(0.05):
-                    return kills
+def ends_well(client: Client, folder: Path, number: int) -> Scripted | None:
+    """The model, if its job gave the bundle of that very model."""
+    model = scripted_model(folder / f"job-{number}", sleep=0.1)
+    bundle, job, deadline = model.onnx.with_name("bundle.tgz"), None, time.monotonic() + JOB_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            job = job or client.compile(
+                model.onnx, arch_spec="cpu", name=f"job-{number}", wait=False, wait_for_worker=True
+            )
+            client.wait(job.id, output=bundle, timeout=deadline - time.monotonic())
+        except EnginesmithError as error:
+            if error.code != "storage_full":  # which tells a caller to come back later
+                print(f"job-{number}: {error}")
+                return None
+            time.sleep(1)
         else:
-            victim = chance.choice(fleet.workers if kind == "worker" else fleet.gateways)
-            victim.kill()
-            victim.start()  # waiting for it keeps a slow machine from being killed faster than it starts
-        kills[kind] += 1
-    return kills
+            unpack_bundle(bundle, model.onnx.with_name("bundle"))
+            return (
+                model
+                if (model.onnx.with_name("bundle") / "model.onnx").read_bytes() == model.onnx.read_bytes()
+                else None
+            )
+    return None
 
 
-def kill_a_child(fleet: Fleet) -> bool:
-    for worker in fleet.workers:
-        with suppress(psutil.NoSuchProcess):
-            for forker in psutil.Process(worker.process.pid).children():
-                for child in forker.children():
-                    child.kill()
-                    return True
-    return False
+def harmed_attempts(job: Job, harms: list[Harm]) -> int:
+    """The attempts that were given up, by a worker that was killed, frozen past its lease or without disk meanwhile."""
+    return sum(
+        any(
+            began.detail == f"on {harm.worker}"
+            and began.at.timestamp() <= harm.end
+            and harm.start <= ended.at.timestamp()
+            for harm in harms
+        )
+        for began, ended in pairwise(job.events)
+        if ended.kind == "requeued"
+    )
 
 
-def ends_well(client: Client, model: Scripted, deadline: float) -> bool:
-    bundle = model.onnx.with_name("bundle.tgz")
-    try:
-        job = submit(client, model, name=model.onnx.parent.name, wait_for_worker=True, benchmark=False)
-        client.wait(job.id, output=bundle, timeout=deadline - time.monotonic())
-    except EnginesmithError as error:
-        print(f"{model.onnx.parent.name}: {error}")
-        return False
-    assert_right_bundle(model, bundle)
-    return True
+def soak(folder: Path, count: int, *, distributed: bool) -> Counter[str]:
+    with ExitStack() as stack:
+        redis = stack.enter_context(Redis())
+        servers: dict[str, Server] = {"Redis": redis}
+        # The same job may meet several faults, none of which is its own.
+        fleet = Fleet(
+            folder,
+            broker_url=redis.url,
+            lease_seconds=LEASE_SECONDS,
+            max_attempts=10,
+            plugins="tests.support.sleeping_builds",
+        )
+        stores = {}
+        if distributed:
+            postgres, minio = stack.enter_context(Postgres()), stack.enter_context(Minio())
+            servers |= {"PostgreSQL": postgres, "MinIO": minio}
+            stores = {"database_url": postgres.new_database(), "store_url": minio.new_bucket(), **minio.environment}
+        stack.enter_context(fleet)
+        urls = [fleet.gateway(**stores).url for _ in range(1 + distributed)]
+        url = stack.enter_context(Balancer(urls)).url if distributed else urls[0]
+        workers = [fleet.worker("--target", "cpu", server=url) for _ in range(3)]
+        with Client(url) as client, ThreadPoolExecutor(1) as aside, ThreadPoolExecutor(CLIENTS) as pool:
+            client.targets()
+            follow = partial(ends_well, client, folder)
+            outcomes = [pool.submit(follow, number) for number in range(count)]
+            faults = Faults(fleet, workers, servers, lambda: sum(each.done() for each in outcomes))
+            causing = aside.submit(faults.run)
+            try:
+                models = [each.result() for each in outcomes]
+            finally:
+                faults.stop.set()
+                pool.shutdown(cancel_futures=True)
+            causing.result()
+            return faults.counts + judge(client.jobs(limit=2 * count), models, faults.harms)
+
+
+def judge(jobs: list[Job], models: list[Scripted | None], harms: list[Harm]) -> Counter[str]:
+    starts = {model.onnx.parent.name: len(model.starts()) for model in models if model}
+    published = Counter(job.name for job in jobs for event in job.events if event.kind == "succeeded")
+    found = Counter(
+        lost=models.count(None),
+        twice=sum(count > 1 for count in (published | Counter(job.name for job in jobs)).values()),
+    )
+    for job in jobs:
+        repeats, harmed = starts.get(job.name, 1) - 1, harmed_attempts(job, harms)
+        found.update(repeats=repeats, healthy=max(repeats - harmed, 0), needless=job.attempts - 1 - harmed)
+        if job.attempts - 1 > harmed:
+            print(job.name, *(f"{event.at:%H:%M:%S} {event.kind} {event.detail}" for event in job.events), sep="\n  ")
+    return found
 
 
 def rows(folder: Path) -> Iterator[Row]:
-    models = [scripted_model(folder / f"job-{number}", sleep=0.3) for number in range(JOBS)]
-    with Redis() as redis, Postgres() as postgres, Minio() as minio:
-        stores = {"database_url": postgres.new_database(), "store_url": minio.new_bucket(), **minio.environment}
-        # The same job may be hit by several kills, none of which is its own fault.
-        settings = {"broker_url": redis.url, "lease_seconds": 4, "max_attempts": 10}
-        with Fleet(folder, **settings) as fleet:
-            urls = [fleet.gateway(**stores).url for _ in range(2)]
-            for number in range(3):
-                fleet.worker("--target", "cpu", server=urls[number % 2])
-            stop, started = threading.Event(), time.monotonic()
-            with Client(urls[0]) as first, Client(urls[1]) as second, ThreadPoolExecutor(CLIENTS + 1) as pool:
-                first.targets(), second.targets()
-                killer = pool.submit(kill_at_random, fleet, redis, stop)
-                try:
-                    check = partial(ends_well, deadline=started + LIMIT_SECONDS)
-                    good = sum(pool.map(check, [first, second] * (JOBS // 2), models))
-                finally:
-                    stop.set()
-                kills = killer.result()
-                jobs = first.jobs(limit=2 * JOBS)
-    endings = Counter(job.name for job in jobs for event in job.events if event.kind == "succeeded")
-    repeated = sum(len(model.starts()) > 1 for model in models)
-    figures = (
-        f"{time.monotonic() - started:.0f} s; kills: {', '.join(f'{kind} {count}' for kind, count in kills.items())}; "
-        f"{repeated} builds were started again"
-    )
-    work = f"Soak: {JOBS} jobs, 3 workers, 2 gateways, random kills"
-    yield Row(work, "jobs without their right bundle", JOBS - good, figures, at_most=0, unit="")
-    twice = sum(count > 1 for count in endings.values()) + max(len(jobs) - JOBS, 0)
-    yield Row(work, "jobs made or published twice", twice, f"{len(jobs)} jobs stored", at_most=0, unit="")
+    started = time.monotonic()
+    with ThreadPoolExecutor(2) as pool:  # at once, since each is idle through many of its faults
+        halves = [pool.submit(soak, folder / name, JOBS // 2, distributed=name == "two") for name in ("one", "two")]
+    found = halves[0].result() + halves[1].result()
+    faults = ", ".join(f"{found[kind]} {kind}" for kind in ("kills", "freezes", "restarts", "full disks"))
+    row = partial(Row, f"Soak: {JOBS:,} jobs through random faults", at_most=0, unit="")
+    yield row("jobs without their right bundle", found["lost"], f"{time.monotonic() - started:.0f} s; {faults}")
+    yield row("jobs made or published twice", found["twice"])
+    figures = f"{found['repeats']} builds were started again; {found['needless']} leases of unharmed workers ended"
+    yield row("healthy builds repeated", found["healthy"], figures)

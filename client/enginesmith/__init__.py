@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Any
 from enginesmith_shared import __version__
 
 if TYPE_CHECKING:
+    from enginesmith.bundles.comparing import compare
+    from enginesmith.bundles.running import run
+    from enginesmith.bundles.triton.repository import export_triton
     from enginesmith.export.api import prepare
     from enginesmith.service.client import Client
     from enginesmith.verification.api import verify
@@ -29,8 +32,11 @@ if TYPE_CHECKING:
 _HOMES = {
     "Client": "enginesmith.service.client",
     "Engine": "enginesmith_runtime.engine",
+    "compare": "enginesmith.bundles.comparing",
+    "export_triton": "enginesmith.bundles.triton.repository",
     "input_dims_range": "enginesmith_runtime.range_query",
     "prepare": "enginesmith.export.api",
+    "run": "enginesmith.bundles.running",
     "verify": "enginesmith.verification.api",
 }
 
@@ -47,8 +53,11 @@ __all__ = [
     "InvalidValueError",
     "ServiceError",
     "__version__",
+    "compare",
+    "export_triton",
     "input_dims_range",
     "prepare",
+    "run",
     "verify",
 ]
 

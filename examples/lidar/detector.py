@@ -1,4 +1,4 @@
-"""A small car detector, from a sweep's raw points to rotated boxes. docs/sparse.md walks through it."""
+"""A small car detector, from a sweep's raw points to rotated boxes. docs/detectors.md walks through it."""
 
 from pathlib import Path
 

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import platform
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from enginesmith_runtime.trt.cuda import Driver
 from enginesmith_runtime.trt.library import load_tensorrt, require_driver_for
+from enginesmith_runtime.trt.plugins import find_libraries
 from enginesmith_shared.backends import BACKENDS
 from enginesmith_shared.errors import EnginesmithError, IncompatibleEngineError
 from enginesmith_shared.formats.manifest import BuiltBy
 from enginesmith_shared.system.extras import require
+from enginesmith_shared.system.files import StrPath
 
 _MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 
@@ -45,16 +48,16 @@ def find_gpus() -> list[Gpu]:
         return []
 
 
-def why_cannot_run(built_by: BuiltBy, gpu: int = 0) -> str | None:
+def why_cannot_run(built_by: BuiltBy, gpu: int = 0, plugins: Iterable[StrPath] = ()) -> str | None:
     try:
-        require_can_run(built_by, gpu)
+        require_can_run(built_by, gpu, plugins)
     except EnginesmithError as error:
         return error.message
     return None
 
 
-def require_can_run(built_by: BuiltBy, gpu: int = 0) -> None:
-    """A `cpu` engine runs anywhere. A TensorRT engine needs the platform, release and GPU that it was built for."""
+def require_can_run(built_by: BuiltBy, gpu: int = 0, plugins: Iterable[StrPath] = ()) -> None:
+    """A `cpu` engine runs anywhere. A TensorRT engine needs the platform, release, GPU and plugins of its build."""
     info = BACKENDS[built_by.backend]
     if not info.is_tensorrt:
         require(info.module, info.extra)
@@ -65,11 +68,12 @@ def require_can_run(built_by: BuiltBy, gpu: int = 0) -> None:
         raise _mismatch("platform", built_by.platform, platform_name(), "compile it on a worker of this platform")
     _require_release(built_by)
     _require_gpu(built_by, gpu)
+    find_libraries(built_by.plugin_libraries, plugins)
 
 
 def warn_of_another_model(built_by: BuiltBy, gpu: int) -> None:
     """A plan loads on any GPU of its architecture, but its kernels were chosen for the model that built it."""
-    if not built_by.device or not BACKENDS[built_by.backend].builds_on_gpu:
+    if not built_by.device or built_by.hardware_compatible or not BACKENDS[built_by.backend].builds_on_gpu:
         return
     found = Driver(built_by.backend).device_name(gpu)
     if built_by.device not in (found, found.partition(" (")[0]):  # release 0.1 recorded no Jetson's size
@@ -84,10 +88,11 @@ def warn_of_another_model(built_by: BuiltBy, gpu: int) -> None:
 def _require_release(built_by: BuiltBy) -> None:
     product = BACKENDS[built_by.backend].product
     found = load_tensorrt(built_by.backend).__version__
-    if found.split(".")[:3] != built_by.version.split(".")[:3]:
+    if not built_by.loads_on_release(found):
+        later = " or later, up to the next major release" * built_by.version_compatible
         raise _mismatch(
             "TensorRT version",
-            f"{product} {built_by.version}",
+            f"{product} {built_by.version}{later}",
             f"{product} {found}",
             f"install {product} {built_by.version}, or compile it on a worker that has {found}",
         )
@@ -95,6 +100,8 @@ def _require_release(built_by: BuiltBy) -> None:
 
 def _require_gpu(built_by: BuiltBy, index: int) -> None:
     wanted = ", ".join(f"sm_{sm}" for sm in built_by.compute_capabilities) or "an NVIDIA GPU"
+    if built_by.hardware_compatible:
+        wanted = f"{wanted.partition(',')[0]} or later"
     elsewhere = "run it on a machine with such a GPU, or compile for cpu; enginesmith doctor shows what is here"
     try:
         driver = Driver(built_by.backend)
@@ -106,7 +113,7 @@ def _require_gpu(built_by: BuiltBy, index: int) -> None:
         found = f"no GPU {index}, only {listing}" if gpus else "none"
         raise _mismatch("GPU", wanted, found, "pass one of those as gpu=" if gpus else elsewhere)
     gpu = gpus[index]
-    if built_by.compute_capabilities and gpu.sm not in built_by.compute_capabilities:
+    if not built_by.loads_on_gpu(gpu.sm):
         raise _mismatch("GPU", wanted, f"sm_{gpu.sm} ({gpu.name})", f"compile it with --arch-spec sm_{gpu.sm}")
     require_driver_for(built_by.backend, driver)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -37,6 +38,9 @@ class Engine:
     `threads` limits a `cpu` engine's own threads. `gpu` picks the GPU by index. With `cuda_graphs`, runs that repeat
     their shapes replay a recorded CUDA graph.
 
+    `plugins` has the files of the plugin libraries that the engine was compiled with. They are native code, so only
+    these are ever loaded, and only if their hashes are those in the manifest.
+
     With `simulate`, the graph that the builder was given runs on the CPU in place of the engine, with a GPU's
     rounding and the same checks. The bundle must have been compiled with `--keep-onnx`.
     """
@@ -49,6 +53,7 @@ class Engine:
         threads: int | None = None,
         cuda_graphs: bool = True,
         simulate: bool = False,
+        plugins: StrPath | Sequence[StrPath] = (),
     ) -> None:
         if threads is not None and threads < 1:
             raise InputError(f"threads is {threads}", "pass 1 or more, or None for one thread for each core")
@@ -58,6 +63,8 @@ class Engine:
         self._threads = threads
         self._cuda_graphs = cuda_graphs
         self._simulate = simulate
+        listed = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
+        self._plugins = [Path(each).expanduser().absolute() for each in listed]
         self._lock = threading.Lock()
         self._session: Session | None = None
         self._closed = False
@@ -151,7 +158,7 @@ class Engine:
             if self._session is None and self._simulate:
                 self._session = self._simulated()
             elif self._session is None:
-                with unpacked_engine(self._path, self.manifest, self._gpu) as engine_path:
+                with unpacked_engine(self._path, self.manifest, self._gpu, self._plugins) as engine_path:
                     self._session = Session(
                         self.manifest,
                         self.manifest.built_by.backend,
@@ -159,6 +166,8 @@ class Engine:
                         gpu=self._gpu,
                         threads=self._threads,
                         cuda_graphs=self._cuda_graphs,
+                        built_by=self.manifest.built_by,
+                        plugins=self._plugins,
                     )
             return self._session
 
@@ -172,9 +181,9 @@ class Engine:
 
 
 @contextmanager
-def unpacked_engine(bundle: StrPath, manifest: Manifest, gpu: int) -> Iterator[Path]:
+def unpacked_engine(bundle: StrPath, manifest: Manifest, gpu: int, plugins: Sequence[StrPath] = ()) -> Iterator[Path]:
     """The bundle's engine as a file that lasts for the block, once every check before loading has passed."""
-    require_can_run(manifest.built_by, gpu)
+    require_can_run(manifest.built_by, gpu, plugins)
     warn_of_another_model(manifest.built_by, gpu)
     with _unpacked(bundle, manifest, manifest.engine) as path:
         yield path

@@ -45,7 +45,7 @@ def capture_bundle(
     manifest = read_manifest(path)
     with (
         unpacked_engine(path, manifest, gpu) as engine_path,
-        Session(manifest, manifest.built_by.backend, engine_path, gpu=gpu) as session,
+        Session(manifest, manifest.built_by.backend, engine_path, gpu=gpu, built_by=manifest.built_by) as session,
     ):
         return capture(session, samples, benchmark=benchmark, profile_layers=profile_layers)
 

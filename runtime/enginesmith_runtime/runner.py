@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -12,7 +12,9 @@ import numpy as np
 
 from enginesmith_shared.backends import Backend
 from enginesmith_shared.errors import ExecutionError
+from enginesmith_shared.formats.manifest import BuiltBy
 from enginesmith_shared.formats.npz import Array, Arrays
+from enginesmith_shared.system.files import StrPath
 from enginesmith_shared.system.timing import Latency
 
 LEGACY_DEFAULT_STREAM = 1
@@ -94,6 +96,10 @@ class RunnerSettings:
     unread: Collection[str] = ()
     """The inputs of which the graph uses only the shape."""
     float16_io: bool = False
+    built_by: BuiltBy | None = None
+    plugins: Sequence[StrPath] = ()
+    weights_in_place: bool = False
+    """Whether a CPU reads weights from their file on each run. That is slower, and holds no converted copy."""
 
 
 class Runner(Protocol):

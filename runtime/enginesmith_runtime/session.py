@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from enginesmith_runtime.runner import Feeds, GpuRunner, Placement, Runner, Runn
 from enginesmith_runtime.state import State
 from enginesmith_shared.backends import Backend
 from enginesmith_shared.errors import InputError
+from enginesmith_shared.formats.manifest import BuiltBy
 from enginesmith_shared.formats.npz import Arrays
 from enginesmith_shared.formats.signature import Signature
 from enginesmith_shared.system.files import StrPath
@@ -31,7 +32,8 @@ RUNNERS: dict[Backend, str] = {
 class Session:
     """`engine_path` is a TensorRT plan, or for `cpu` any ONNX file. Only a layer profile reads it a second time.
 
-    `threads` applies to `cpu`; `gpu` and `cuda_graphs` apply to the others.
+    `threads` and `weights_in_place` apply to `cpu`; `gpu` and `cuda_graphs` apply to the others. So do `built_by`,
+    which says how to load a plan, and `plugins`, the files among which the libraries that it names are found.
     """
 
     def __init__(
@@ -43,12 +45,17 @@ class Session:
         gpu: int = 0,
         threads: int | None = None,
         cuda_graphs: bool = True,
+        built_by: BuiltBy | None = None,
+        plugins: Sequence[StrPath] = (),
+        weights_in_place: bool = False,
     ) -> None:
         self.signature = signature
         self._gpu = gpu
         unread = [each.input for each in signature.capacities]
         float16_io = any(spec.dtype == "float16" for specs in (signature.inputs, signature.outputs) for spec in specs)
-        settings = RunnerSettings(backend, gpu, threads, cuda_graphs, unread, float16_io)
+        settings = RunnerSettings(
+            backend, gpu, threads, cuda_graphs, unread, float16_io, built_by, plugins, weights_in_place
+        )
         self.runner: Runner = pkgutil.resolve_name(RUNNERS[backend])(Path(engine_path), settings)
         self._gpu_runner = self.runner if isinstance(self.runner, GpuRunner) else None
         self.inputs = Inputs(signature, self._gpu_runner.download if self._gpu_runner else None)

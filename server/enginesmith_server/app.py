@@ -6,27 +6,37 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from anyio import CapacityLimiter
 from fastapi import FastAPI
 
 from enginesmith_server import dashboard
 from enginesmith_server.gateway import Gateway
 from enginesmith_server.settings import Settings
-from enginesmith_server.web import artifact_routes, blob_routes, fleet_routes, job_routes, worker_routes
+from enginesmith_server.web import (
+    artifact_routes,
+    blob_routes,
+    comparison_routes,
+    fleet_routes,
+    job_routes,
+    worker_routes,
+)
 from enginesmith_server.web.loopback import LoopbackOnlyMiddleware
 from enginesmith_server.web.openapi import DescribedApp
 from enginesmith_server.web.problems import answer_errors_as_problems
+from enginesmith_server.web.threads import Threads
 from enginesmith_shared import __version__
 
 _ROUTERS = (
     job_routes.reading,  # first, since routes are tried in order and polls are most of the traffic
     job_routes.submitting,
+    job_routes.administering,
     worker_routes.working,
     artifact_routes.reading,
+    comparison_routes.reading,
     artifact_routes.public,
     blob_routes.uploading,
     blob_routes.downloading,
     fleet_routes.reading,
+    fleet_routes.administering,
     fleet_routes.public,
 )
 
@@ -45,6 +55,7 @@ def create_app(settings: Settings) -> FastAPI:
         redoc_url=None,
     )
     app.state.gateway = gateway
+    app.state.threads = Threads()
     app.state.answers = Counter()
     app.add_middleware(LoopbackOnlyMiddleware, tokens=gateway.tokens, answers=app.state.answers)
     answer_errors_as_problems(app)
@@ -56,10 +67,6 @@ def create_app(settings: Settings) -> FastAPI:
 
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    # With threads of their own, submissions that wait for the model reader hold up nothing else, and a slow blob store
-    # cannot hold up the heartbeats.
-    app.state.submission_threads = CapacityLimiter(16)
-    app.state.heartbeat_threads = CapacityLimiter(4)
     app.state.gateway.start()
     try:
         yield

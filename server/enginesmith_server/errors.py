@@ -17,11 +17,13 @@ STATUS = {
     "no_worker": 409,
     "not_cached": 409,
     "not_finished": 409,
+    "pinned": 409,
     "unknown_worker": 409,
     "artifact_gone": 410,
     "too_large": 413,
     "invalid_range": 416,
     "blobs_missing": 422,
+    "foreign_bundle": 422,
     "hash_mismatch": 422,
     "idempotency_conflict": 422,
     "invalid_request": 422,
@@ -47,6 +49,11 @@ def require_at_most(size: int, limit: int, what: str, setting: str) -> None:
             f"{what} is larger than this gateway's limit of {format_bytes(limit)}",
             f"make it smaller, or raise ENGINESMITH_{setting} on the gateway",
         )
+
+
+def unauthorized(message: str) -> ApiError:
+    hint = "set ENGINESMITH_TOKEN, or send Authorization: Bearer TOKEN; enginesmith token create makes one"
+    return ApiError("unauthorized", message, hint)
 
 
 def storage_full() -> ApiError:

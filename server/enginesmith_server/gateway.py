@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
-from enginesmith_server import retention
 from enginesmith_server.blobs.service import BlobService, open_store
 from enginesmith_server.changes import Changes
 from enginesmith_server.db.lookups import Lookups
@@ -14,8 +13,12 @@ from enginesmith_server.fleet import recovery
 from enginesmith_server.fleet.dispatch import Dispatch
 from enginesmith_server.fleet.notifier import WorkerNotifier
 from enginesmith_server.fleet.scope import EmbeddedScope, Scope
+from enginesmith_server.jobs.deadlines import end_overdue_jobs
 from enginesmith_server.jobs.submission import Submissions
 from enginesmith_server.log import log
+from enginesmith_server.policy import adopt_policy, read_policy
+from enginesmith_server.readiness import Readiness
+from enginesmith_server.retention import Retention
 from enginesmith_server.settings import Settings
 from enginesmith_server.tokens import Tokens
 
@@ -26,38 +29,49 @@ class Gateway:
         self.notifier = WorkerNotifier(settings.broker_url)
         self.database = open_database(settings)
         self.blobs = BlobService(self.database, open_store(settings), settings)
+        self.retention = Retention(settings, self.database, self.blobs.eviction)
+        self.readiness = Readiness(self.database, self.blobs)
+        adopt_policy(self.database, settings)
         self.scope = EmbeddedScope(settings.home / "running") if settings.embedded else Scope()
         self.lookups = Lookups(self.database)
         self.tokens = Tokens(self.database, self.lookups, settings)
-        self.changes = Changes(self.lookups)
+        self.changes = Changes(self.database, self.lookups)
         self.database.on_change = self.changes.notify
         self.submissions = Submissions(settings, self.database, self.blobs, self.notifier, self.scope)
         self.dispatch = Dispatch(settings, self.database, self.blobs, self.notifier, self.scope)
-        self._stopping = threading.Event()
+        self._stopping = self.blobs.eviction.stopping
         self._tasks: list[threading.Thread] = []
 
     def start(self) -> None:
         self.notifier.start()
         self._repeat(self.sweep, recovery.sweep_seconds(self.settings))
-        self._repeat(self.apply_retention, retention.period_seconds(self.settings))
+        self._repeat(self.apply_retention, 2 * recovery.sweep_seconds(self.settings))
 
-    def stop(self) -> None:
+    def stop_tasks(self) -> None:
         self._stopping.set()
         self.notifier.stop()
         for task in self._tasks:
             task.join(1)  # one that takes longer is safe to cut short
+
+    def stop(self) -> None:
+        self.stop_tasks()
         self.scope.close()
         self.lookups.close()
         self.database.close()
 
     def sweep(self) -> None:
-        """Requeue the builds of lost workers, and notify idle workers of queued builds."""
+        """Requeue the builds of lost workers, end overdue jobs, and notify idle workers of queued builds."""
         with self.database.write() as transaction:
-            recovery.recover(transaction, self.settings, self.scope)
+            if self.readiness.refused:  # heartbeats may not be getting here, so leases stand still
+                self.readiness.probe()
+            else:
+                recovery.recover(transaction, self.settings, self.scope)
+            end_overdue_jobs(transaction, read_policy(transaction.sql, self.settings))
+            self.tokens.record_uses(transaction)
         self.dispatch.notify_idle_workers()
 
     def apply_retention(self) -> None:
-        retention.apply_retention_if_due(self.database, self.blobs.store, self.settings)
+        self.retention.apply_if_due()
 
     def _repeat(self, task: Callable[[], None], seconds: float) -> None:
         def run() -> None:

@@ -1,8 +1,11 @@
-"""Metrics for Prometheus. All but the last two come from the database, so every gateway reports the same."""
+"""Metrics for Prometheus. All but the last three come from the database, so every gateway reports the same."""
 
 from __future__ import annotations
 
+import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, generate_latest
@@ -13,6 +16,7 @@ from sqlalchemy import func, select
 from enginesmith_server.db.tables import blobs
 from enginesmith_server.gateway import Gateway
 from enginesmith_server.jobs import views
+from enginesmith_server.jobs.transitions import FAILURES
 from enginesmith_shared.protocol.rest import JobState
 
 MEDIA_TYPE = "text/plain; version=0.0.4"
@@ -44,6 +48,7 @@ class _Metrics(Collector):
         with self.gateway.database.read() as sql:
             targets = views.target_list(sql, self.gateway.scope.id, self.gateway.database.now())
             totals = views.totals(sql)
+            listed = {each.name for each in views.worker_list(sql, self.gateway.scope.id, self.gateway.database.now())}
             stored = int(sql.scalar(select(func.sum(blobs.c.size))) or 0)
         for name, (field, meaning) in _BY_TARGET.items():
             gauge = GaugeMetricFamily(f"enginesmith_{name}", meaning, labels=["target"])
@@ -57,12 +62,38 @@ class _Metrics(Collector):
         yield SummaryMetricFamily(
             "enginesmith_build_seconds", "Builds that succeeded.", int(totals["builds"]), totals["build_seconds"]
         )
+        yield _failures(totals, listed)
         yield GaugeMetricFamily("enginesmith_stored_bytes", "The size of all blobs.", stored)
+        yield _free_disk(self.gateway)
         yield GaugeMetricFamily(
             "enginesmith_broker_up", "0 if this gateway's last message failed.", self.gateway.notifier.working
         )
         statuses = {str(status): float(count) for status, count in sorted(self.answers.items())}
         yield _labelled("http_responses", "Answers of this gateway since it started.", "status", statuses)
+
+
+def _failures(totals: Mapping[str, float], workers: set[str]) -> Metric:
+    meaning = "Attempts that ended in an error or a lost lease."
+    counter = CounterMetricFamily("enginesmith_worker_failures", meaning, labels=["worker", "code"])
+    for name, count in sorted(totals.items()):
+        kind, *labels = name.split("\n", 2)
+        if kind == FAILURES and labels[0] in workers:
+            counter.add_metric(labels, count)
+    return counter
+
+
+def _free_disk(gateway: Gateway) -> Metric:
+    gauge = GaugeMetricFamily("enginesmith_disk_free_bytes", "Free space on this gateway's disks.", labels=["use"])
+    places = {
+        "blobs": gateway.blobs.store.folder,
+        "database": gateway.database.file,
+        "temporary": tempfile.gettempdir(),
+    }
+    for use, place in places.items():
+        if place:
+            with suppress(OSError):
+                gauge.add_metric([use], shutil.disk_usage(place).free)
+    return gauge
 
 
 def _labelled(name: str, meaning: str, label: str, counts: Mapping[str, float]) -> Metric:

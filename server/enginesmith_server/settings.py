@@ -14,6 +14,18 @@ from enginesmith_shared.system import environment
 
 
 @dataclass(frozen=True)
+class Policy:
+    """What is kept, and for how long. The database holds it, so that whatever opens it keeps the same."""
+
+    retention_days: float = 30
+    retention_bytes: int = 100 << 30
+    retention_grace_seconds: float = 3600
+    """A blob used this recently is kept however full the store is: someone is about to submit or download it."""
+    min_free_bytes: int = 1 << 30
+    max_queued_seconds: float = 7 * 86400
+
+
+@dataclass(frozen=True)
 class Settings:
     home: Path = field(default_factory=environment.home)
     """Holds the SQLite database and the blobs, unless the next two send them elsewhere."""
@@ -31,10 +43,12 @@ class Settings:
     max_request_bytes: int = 16 << 20
     max_queued_jobs: int = 10_000
 
-    retention_days: float = 30
-    retention_bytes: int = 100 << 30
-    retention_grace_seconds: float = 3600
-    """A blob used this recently is kept whatever the size limit says: someone is about to submit or download it."""
+    # These change the `Policy` that the database holds. None leaves it as it is.
+    retention_days: float | None = None
+    retention_bytes: int | None = None
+    retention_grace_seconds: float | None = None
+    min_free_bytes: int | None = None
+    max_queued_seconds: float | None = None
 
     own_token: str | None = field(default=None, repr=False)
     """A secret with every role that is never stored, for a worker or client in the gateway's own process."""
@@ -55,10 +69,16 @@ class Settings:
             max_unpacked_bytes=environment.size("MAX_UNPACKED_BYTES", cls.max_unpacked_bytes),
             max_request_bytes=environment.size("MAX_REQUEST_BYTES", cls.max_request_bytes),
             max_queued_jobs=_count("MAX_QUEUED_JOBS", cls.max_queued_jobs),
-            retention_days=_positive("RETENTION_DAYS", cls.retention_days),
-            retention_bytes=environment.size("RETENTION_BYTES", cls.retention_bytes),
-            retention_grace_seconds=environment.seconds("RETENTION_GRACE_SECONDS", cls.retention_grace_seconds),
         )
+        policy = {
+            "retention_days": _positive("RETENTION_DAYS", Policy.retention_days),
+            "retention_bytes": environment.size("RETENTION_BYTES", Policy.retention_bytes),
+            "retention_grace_seconds": environment.seconds("RETENTION_GRACE_SECONDS", Policy.retention_grace_seconds),
+            "min_free_bytes": environment.size("MIN_FREE_BYTES", Policy.min_free_bytes),
+            "max_queued_seconds": environment.seconds("MAX_QUEUED_SECONDS", Policy.max_queued_seconds),
+        }
+        given: dict[str, Any] = {name: value for name, value in policy.items() if environment.text(name.upper())}
+        settings = replace(settings, **given)
         return replace(settings, **{name: value for name, value in overrides.items() if value is not None})
 
 

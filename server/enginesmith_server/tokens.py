@@ -3,31 +3,37 @@
 from __future__ import annotations
 
 import secrets
+from dataclasses import dataclass
 from datetime import datetime
 from enum import Enum
 
-from sqlalchemy import bindparam, exists, select
+from sqlalchemy import Connection, bindparam, exists, select
 
-from enginesmith_server.db.database import Database, as_datetime, key_of, storable
+from enginesmith_server.db.database import Database, Transaction, as_datetime, key_of, storable
 from enginesmith_server.db.lookups import Lookups
 from enginesmith_server.db.tables import tokens
+from enginesmith_server.errors import unauthorized
 from enginesmith_server.settings import Settings
 from enginesmith_shared.errors import InputError, did_you_mean
 from enginesmith_shared.formats.records import Record
 
 _ANY_EVER = select(exists(tokens.select()))
-_ROLE = select(tokens.c.role).where(tokens.c.secret_hash == bindparam("hash"), tokens.c.revoked_at.is_(None))
+_HOLDER = select(
+    tokens.c.id, tokens.c.name, tokens.c.role, tokens.c.max_queued, tokens.c.max_priority, tokens.c.expires_at,
+    tokens.c.used_at,
+).where(tokens.c.secret_hash == bindparam("hash"), tokens.c.revoked_at.is_(None))  # fmt: skip
+_USE_SECONDS = 60  # how exact a token's last use is
 
 
 class Role(str, Enum):
     READ = "read"
     """Sees jobs, logs, bundles, workers and metrics."""
     SUBMIT = "submit"
-    """Reads, and also uploads, submits, cancels and retries."""
+    """Reads, and also uploads, submits, cancels, retries and pins."""
     WORKER = "worker"
     """Takes builds and moves their files."""
     ADMIN = "admin"
-    """Does all of that."""
+    """Does all of that, and drains workers, purges bundles and cancels others' jobs in bulk."""
 
 
 class TokenInfo(Record):
@@ -36,6 +42,26 @@ class TokenInfo(Record):
     role: Role
     created_at: datetime
     revoked_at: datetime | None
+    expires_at: datetime | None
+    used_at: datetime | None
+    max_queued: int | None
+    max_priority: int | None
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Who makes a request. The name owns their jobs, so a token's successor of the same name takes those over."""
+
+    name: str
+    role: Role
+    token_id: str | None = None
+    max_queued: int | None = None
+    max_priority: int | None = None
+    expires_at: float | None = None
+
+
+LOCAL = Caller("local", Role.ADMIN)
+"""The caller of a gateway that has no tokens, and the gateway's own process."""
 
 
 def parse_role(text: str) -> Role:
@@ -45,8 +71,8 @@ def parse_role(text: str) -> Role:
     return Role(text.strip().lower())
 
 
-def create_token(database: Database, name: str, role: Role) -> tuple[TokenInfo, str]:
-    """The token, and its secret, which cannot be had again."""
+def create_token(database: Database, name: str, role: Role, **limits: float | None) -> tuple[TokenInfo, str]:
+    """The token, and its secret, which cannot be had again. `limits` are `max_queued`, `max_priority`, `expires_at`."""
     secret, token_id = f"esm_{secrets.token_hex(24)}", secrets.token_hex(4)
     with database.write() as transaction:
         transaction.put(
@@ -56,37 +82,48 @@ def create_token(database: Database, name: str, role: Role) -> tuple[TokenInfo, 
             name=storable(name),
             role=role.value,
             created_at=transaction.now,
+            **limits,
         )
-    return next(token for token in list_tokens(database) if token.id == token_id), secret
+    return _info(database, token_id), secret
 
 
 def list_tokens(database: Database) -> list[TokenInfo]:
     with database.read() as sql:
-        return [
-            TokenInfo(
-                id=row.id,
-                name=row.name,
-                role=row.role,
-                created_at=as_datetime(row.created_at),
-                revoked_at=row.revoked_at and as_datetime(row.revoked_at),
-            )
-            for row in sql.execute(select(tokens).order_by(tokens.c.created_at))
-        ]
+        rows = sql.execute(select(tokens).order_by(tokens.c.created_at)).mappings()
+        return [TokenInfo.model_validate(dict(row)) for row in rows]
+
+
+def limit_token(database: Database, which: str, **limits: float | None) -> TokenInfo:
+    """Change the limits that are given. None lifts one."""
+    with database.write() as transaction:
+        token_id = _find(transaction.sql, which)
+        transaction.put(tokens, id=token_id, **limits)
+    return _info(database, token_id)
 
 
 def revoke_token(database: Database, which: str) -> TokenInfo:
-    """`which` is a token's id, its name or its secret. Its row stays, so the gateway goes on asking for tokens."""
+    """Its row stays, so the gateway goes on asking for tokens."""
     with database.write() as transaction:
-        text = storable(which)
-        named = (tokens.c.id == text) | (tokens.c.name == text) | (tokens.c.secret_hash == key_of(which))
-        rows = transaction.sql.execute(select(tokens).where(named)).all()
-        active = [row.id for row in rows if row.revoked_at is None]
-        if not rows:
-            raise InputError(f"there is no token {which!r}", "enginesmith token list shows their ids and names")
-        if len(active) > 1:
-            raise InputError(f"{len(active)} tokens are named {which!r}", f"name one by its id: {', '.join(active)}")
-        transaction.sql.execute(tokens.update().where(tokens.c.id.in_(active)).values(revoked_at=transaction.now))
-    token_id = active[0] if active else rows[0].id
+        token_id = _find(transaction.sql, which)
+        active = tokens.update().where(tokens.c.id == token_id, tokens.c.revoked_at.is_(None))
+        transaction.sql.execute(active.values(revoked_at=transaction.now))
+    return _info(database, token_id)
+
+
+def _find(sql: Connection, which: str) -> str:
+    """`which` is a token's id, its name or its secret."""
+    text = storable(which)
+    named = (tokens.c.id == text) | (tokens.c.name == text) | (tokens.c.secret_hash == key_of(which))
+    rows = sql.execute(select(tokens).where(named)).all()
+    active = [row.id for row in rows if row.revoked_at is None]
+    if not rows:
+        raise InputError(f"there is no token {which!r}", "enginesmith token list shows their ids and names")
+    if len(active) > 1:
+        raise InputError(f"{len(active)} tokens are named {which!r}", f"name one by its id: {', '.join(active)}")
+    return str(active[0] if active else rows[0].id)
+
+
+def _info(database: Database, token_id: str) -> TokenInfo:
     return next(token for token in list_tokens(database) if token.id == token_id)
 
 
@@ -97,6 +134,7 @@ class Tokens:
         self._database = database
         self._lookups = lookups
         self._own_hash = key_of(settings.own_token) if settings.own_token else None
+        self._uses: dict[str, float] = {}
         self.known_required = settings.embedded
 
     def required(self) -> bool:
@@ -110,9 +148,22 @@ class Tokens:
             self.known_required = True
         return self.known_required
 
-    async def role_of(self, secret: str) -> Role | None:
-        secret_hash = key_of(secret)
+    async def caller_with(self, secret: str) -> Caller:
+        secret_hash, now = key_of(secret), self._database.now()
         if secret_hash == self._own_hash:
-            return Role.ADMIN
-        row = await self._lookups.row(_ROLE, hash=secret_hash)
-        return Role(row[0]) if row else None
+            return LOCAL
+        row = await self._lookups.row(_HOLDER, hash=secret_hash)
+        if not row:
+            raise unauthorized("the token is unknown or was revoked")
+        token_id, name, role, max_queued, max_priority, expires_at, used_at = row
+        if expires_at is not None and expires_at <= now:
+            raise unauthorized(f"the token {name} expired on {as_datetime(expires_at):%Y-%m-%d at %H:%M} UTC")
+        if now - (used_at or 0) > _USE_SECONDS:
+            self._uses[token_id] = now
+        return Caller(name, Role(role), token_id, max_queued, max_priority, expires_at)
+
+    def record_uses(self, transaction: Transaction) -> None:
+        """Store when tokens were last used, which no request waits for."""
+        while self._uses:
+            token_id, moment = self._uses.popitem()
+            transaction.put(tokens, id=token_id, used_at=moment)

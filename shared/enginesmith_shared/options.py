@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from os import PathLike, fspath
 from typing import Annotated, Any, Literal, get_origin
 
 from pydantic import Field, ValidationError
@@ -13,7 +14,7 @@ from enginesmith_shared.errors import BuildError, InputError
 from enginesmith_shared.formats.records import Record
 from enginesmith_shared.precisions import PRECISIONS, Precision, parse_precision, precisions_of
 from enginesmith_shared.system.sizes import parse_bytes
-from enginesmith_shared.targets import parse_target
+from enginesmith_shared.targets import ALIASES, JETSON_SMS, Target, parse_target
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,12 @@ class Option:
     metavar: str | None = None
     backends: tuple[Backend, ...] = ()
     """For an option that a builder applies, the backends that have a setter for it. Others refuse it."""
+    precisions: tuple[Precision, ...] = ()
+    """The only precisions in which it means anything. Others refuse it."""
+    obstacle: Callable[[BuildOptions, Target], str | None] | None = None
+    """Why a target of those backends cannot have it all the same, if it cannot."""
+    needs: str | None = None
+    """What a worker must have to announce it, beside a release that knows it."""
     changes_engine: bool = True
     """False for one that changes only what else the bundle holds."""
     parse: Callable[[str], Any] | None = None
@@ -33,6 +40,33 @@ class Option:
 
 
 _TENSORRT: tuple[Backend, ...] = ("tensorrt", "rtx")
+_FULL_TENSORRT: tuple[Backend, ...] = ("tensorrt",)
+_MOST_PATTERNS = _LONGEST_PATTERN = 1000
+MOST_PLUGINS = 64
+
+
+def _before_ampere(options: BuildOptions, target: Target) -> str | None:
+    return "it needs sm_80 or later" if target.sm and target.sm < 80 else None
+
+
+def _no_dla(options: BuildOptions, target: Target) -> str | None:
+    if target.sm != ALIASES["orin"]:
+        return "only orin has a DLA"
+    if len(target.release) == 2 and (10, 7) < target.release < (11, 4):
+        return "TensorRT has no DLA from 10.8 to 11.3"
+    return None
+
+
+def _bound_to_one_gpu(options: BuildOptions, target: Target) -> str | None:
+    if target.sm in JETSON_SMS:
+        return "JetPack has no such mode"
+    if (PRECISIONS[options.precision].first_sm or 0) > 80:
+        return f"sm_80 has no {options.precision}"
+    return _before_ampere(options, target)
+
+
+def _bound_to_one_release(options: BuildOptions, target: Target) -> str | None:
+    return "a --plugin library is compiled against one release" if options.plugin else None
 
 
 class BuildOptions(Record):
@@ -50,8 +84,24 @@ class BuildOptions(Record):
     precision: Annotated[Precision, Option(f"One of {', '.join(PRECISIONS)}.", "P", parse=parse_precision)] = "fp32"
     keep_fp32: Annotated[tuple[str, ...], Option("Keep the nodes that match this in fp32. Repeatable.", "PATTERN")] = ()
     io_precision: Annotated[
-        Literal["fp32", "fp16"], Option("With fp16, float inputs, outputs and state are fp16 too.", "P")
+        Literal["fp32", "fp16"],
+        Option("With fp16, float inputs, outputs and state are fp16 too.", "P", precisions=("fp16",)),
     ] = "fp32"
+    calibration: Annotated[
+        Literal["mse", "percentile", "max"],
+        Option(
+            "How int8 and fp8 choose an activation's scale: mse, percentile or max.",
+            "METHOD",
+            precisions=("int8", "fp8"),
+        ),
+    ] = "mse"
+    keep_sensitive: Annotated[
+        bool,
+        Option(
+            "In int8, fp8 and int4, leave the most sensitive layers unquantised until the samples pass.",
+            precisions=("int8", "fp8", "int4"),
+        ),
+    ] = True
     benchmark: Annotated[bool, Option("Time the engine on every sample.", changes_engine=False)] = True
     profile_layers: Annotated[bool, Option("Time each layer.", changes_engine=False)] = True
     keep_onnx: Annotated[bool, Option("Add the graph that the builder was given.", changes_engine=False)] = False
@@ -65,7 +115,54 @@ class BuildOptions(Record):
             parse=lambda text: parse_bytes(text, "--workspace"),
         ),
     ] = None
-    tf32: Annotated[bool, Option("Let fp32 products round to TF32's 10-bit mantissa.", backends=_TENSORRT)] = False
+    opt_level: Annotated[
+        int | None, Field(ge=0, le=5), Option("How long to search for fast kernels, from 0 to 5.", "N", _TENSORRT)
+    ] = None
+    aux_streams: Annotated[
+        int | None, Field(ge=0, le=256), Option("The most extra CUDA streams; 0 needs least memory.", "N", _TENSORRT)
+    ] = None
+    tf32: Annotated[
+        bool, Option("Let fp32 products round to TF32's 10-bit mantissa.", backends=_TENSORRT, obstacle=_before_ampere)
+    ] = False
+    sparsity: Annotated[
+        bool,
+        Option("Use sparse kernels for weights that are pruned 2:4.", backends=_TENSORRT, obstacle=_before_ampere),
+    ] = False
+    weight_streaming: Annotated[
+        bool, Option("Keep in host memory the weights that do not fit on the GPU.", backends=_TENSORRT)
+    ] = False
+    dla_core: Annotated[
+        int | None,
+        Field(ge=0, le=1),
+        Option(
+            "Run on this DLA core the layers that can, and the rest on the GPU.",
+            "N",
+            _FULL_TENSORRT,
+            precisions=("fp16",),
+            obstacle=_no_dla,
+            needs="a DLA, and a TensorRT that has it: up to 10.7, or from 11.4",
+        ),
+    ] = None
+    refittable: Annotated[
+        bool, Option("Let TensorRT's refitter replace the plan's weights.", backends=_TENSORRT, needs="a GPU")
+    ] = False
+    version_compatible: Annotated[
+        bool,
+        Option(
+            "Load on later releases too, up to the next major one.",
+            backends=_FULL_TENSORRT,
+            obstacle=_bound_to_one_release,
+        ),
+    ] = False
+    hardware_compatible: Annotated[
+        bool, Option("Load on every GPU from sm_80 on.", backends=_FULL_TENSORRT, obstacle=_bound_to_one_gpu)
+    ] = False
+    plugin: Annotated[
+        tuple[str, ...],
+        Field(max_length=MOST_PLUGINS),
+        Option("A library of TensorRT plugins. Repeatable.", "LIB.so", _TENSORRT),
+    ] = ()
+    """The user gives paths. A job and its manifest have each library's SHA-256."""
     device: Annotated[
         str | None,
         Field(max_length=300, pattern=r"^[ -~]*[0-9A-Za-z][ -~]*$"),
@@ -79,6 +176,11 @@ class BuildOptions(Record):
 
     def require_supported(self) -> None:
         """Raise `BuildError` for a precision or an option that the target does not have."""
+        if len(self.keep_fp32) > _MOST_PATTERNS or any(len(each) > _LONGEST_PATTERN for each in self.keep_fp32):
+            raise InputError(
+                f"--keep-fp32 takes at most {_MOST_PATTERNS:,} patterns, of up to {_LONGEST_PATTERN:,} characters each",
+                "name a module or an operator in place of its nodes, or use * for any text",
+            )
         target = parse_target(self.target)
         if self.precision not in (buildable := precisions_of(target)):
             raise BuildError(
@@ -87,19 +189,27 @@ class BuildOptions(Record):
                 f"or a target of sm_{PRECISIONS[self.precision].first_sm} or later",
                 code="unsupported_precision",
             )
-        if self.io_precision == "fp16" and self.precision != "fp16":
-            raise BuildError(
-                f"--io-precision fp16 needs --precision fp16, and this is {self.precision}",
-                "add --precision fp16, or leave it out",
-                code="unsupported_option",
-            )
         for name in self.given():
-            if (backends := OPTIONS[name].backends) and target.backend not in backends:
-                raise BuildError(
-                    f"the target {target} has no option {flag_of(name)} ({name})",
-                    f"leave it out, or compile for {' or '.join(BACKENDS[each].product for each in backends)}",
-                    code="unsupported_option",
-                )
+            if refusal := self.refusal_of(name, target):
+                raise refusal
+
+    def refusal_of(self, name: str, target: Target) -> BuildError | None:
+        """The error for an option that cannot be had beside these others, on that target."""
+        option, flag = OPTIONS[name], flag_of(name)
+        problem = f"the target {target} has no option {flag} ({name})"
+        if option.backends and target.backend not in option.backends:
+            remedy = f"or compile for {' or '.join(BACKENDS[each].product for each in option.backends)}"
+        elif obstacle := option.obstacle and option.obstacle(self, target):
+            problem, remedy = f"{problem}: {obstacle}", "or change that"
+        elif option.precisions and self.precision not in option.precisions:
+            needed = f"--precision {' or '.join(option.precisions)}"
+            value = getattr(self, name)
+            typed = flag_of(name, off=not value) if isinstance(value, bool) else f"{flag} {value}"
+            problem = f"{typed} needs {needed}, and this is {self.precision}"
+            remedy = f"or add {needed}"
+        else:
+            return None
+        return BuildError(problem, f"leave it out, {remedy}", code="unsupported_option")
 
 
 OPTIONS: dict[str, Option] = {
@@ -112,8 +222,8 @@ def keyword_of(name: str) -> str:
     return OPTIONS[name].keyword or name
 
 
-def flag_of(name: str) -> str:
-    return "--" + keyword_of(name).replace("_", "-")
+def flag_of(name: str, *, off: bool = False) -> str:
+    return "--" + "no-" * off + keyword_of(name).replace("_", "-")
 
 
 def is_repeatable(name: str) -> bool:
@@ -130,8 +240,9 @@ def parse_options(keywords: Mapping[str, Any], *, strict: bool = False) -> Build
         name = names[keyword]
         if isinstance(value, str) and (parse := OPTIONS[name].parse):
             value = parse(value)
-        elif is_repeatable(name) and isinstance(value, str | list):
-            value = (value,) if isinstance(value, str) else tuple(value)
+        elif is_repeatable(name) and isinstance(value, str | PathLike | list | tuple):
+            listed = value if isinstance(value, list | tuple) else [value]
+            value = tuple(fspath(each) if isinstance(each, PathLike) else each for each in listed)
         values[name] = value
     try:
         return BuildOptions.model_validate(values, strict=strict)

@@ -11,6 +11,7 @@ from enginesmith_shared.errors import InputError
 
 TENSORRT_SMS = (75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
 RTX_SMS = (75, 80, 86, 89, 120, 121)
+JETSON_SMS = (87, 110)
 ALIASES = {
     "t4": 75, "a100": 80, "a30": 80, "a10": 86, "a10g": 86, "a40": 86, "orin": 87, "l4": 89, "l40": 89, "l40s": 89,
     "h100": 90, "h200": 90, "b200": 100, "thor": 110,
@@ -32,9 +33,14 @@ class Target:
     def info(self) -> BackendInfo:
         return BACKENDS[self.backend]
 
+    @property
+    def release(self) -> tuple[int, ...]:
+        """As much of the TensorRT release as it names."""
+        return tuple(map(int, self.tensorrt.split("."))) if self.tensorrt else ()
+
     def may_predate(self, release: tuple[int, int]) -> bool:
         """Whether the TensorRT that builds for it could be older than this release. Without a name, it is 10.0."""
-        return self.info.builds_on_gpu and (*map(int, (self.tensorrt or "10").split(".")), 0)[:2] < release
+        return self.info.builds_on_gpu and (*(self.release or (10,)), 0)[:2] < release
 
     def __str__(self) -> str:
         if self.backend == "tensorrt":

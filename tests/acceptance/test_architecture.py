@@ -68,12 +68,12 @@ def succeeds(fleet, *arguments):
 
 
 def test_an_option(fleet, tmp_path):
-    arguments = compile_arguments(prepare_points(tmp_path), tmp_path / "m.tgz", "--aux-streams", "0")
-    assert "has no option --aux-streams" in fleet.run(*arguments, **fleet.extended).stderr
+    arguments = compile_arguments(prepare_points(tmp_path), tmp_path / "m.tgz", "--timing-runs", "2")
+    assert "has no option --timing-runs" in fleet.run(*arguments, **fleet.extended).stderr
     succeeds(fleet, *arguments, "--arch-spec", "rtx")
-    assert read_manifest(tmp_path / "m.tgz").options["aux_streams"] == 0
-    (tmp_path / "enginesmith.toml").write_text('targets = "rtx"\naux-streams = -1\n[[models]]\nfile = "model.onnx"')
-    assert "aux_streams = -1" in fleet.run("build", tmp_path / "enginesmith.toml", **fleet.extended).stderr
+    assert read_manifest(tmp_path / "m.tgz").options["timing_runs"] == 2
+    (tmp_path / "enginesmith.toml").write_text('targets = "rtx"\ntiming-runs = -1\n[[models]]\nfile = "model.onnx"')
+    assert "timing_runs = -1" in fleet.run("build", tmp_path / "enginesmith.toml", **fleet.extended).stderr
 
 
 def test_a_rewrite_serves_even_a_client_that_lacks_it(fleet, tmp_path):

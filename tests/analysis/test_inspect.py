@@ -12,10 +12,10 @@ from enginesmith_shared.analysis.memory.plan import plan_memory
 from enginesmith_shared.formats.onnx_files import save_onnx
 from enginesmith_shared.formats.ranges import Step
 from enginesmith_shared.options import BuildOptions
-from enginesmith_worker.jobs.build.bundle import build_bundle
 from enginesmith_worker.jobs.build.request import BuildRequest
 from tests.analysis.graphs import ints, save_stamped, stamp_for, zeros
 from tests.support.models import parse_model, prepare_points
+from tests.support.packing import build_bundle
 
 IMAGE = """g (float[1, 3, H, W] image) => (float[1, 8, ?, ?] features) {
     half = Conv<strides=[2, 2], pads=[1, 1, 1, 1]>(image, first)

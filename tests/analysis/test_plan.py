@@ -7,10 +7,10 @@ from enginesmith_shared.analysis.memory.plan import estimate_memory, plan_memory
 from enginesmith_shared.formats.manifest import MemoryFigures
 from enginesmith_shared.formats.ranges import Step, ValueRange
 from enginesmith_shared.options import BuildOptions
-from enginesmith_worker.jobs.build.bundle import build_bundle
 from enginesmith_worker.jobs.build.request import BuildRequest
 from tests.analysis.graphs import ints, parse_with_domains, save_stamped, stamp_for, zeros
 from tests.support.models import parse_model
+from tests.support.packing import build_bundle
 
 ROWS = 1000
 TENSOR = ROWS * 32 * 4

@@ -9,8 +9,9 @@ import onnx_ir as ir
 import pytest
 
 from enginesmith import InputError
-from enginesmith_shared.analysis.support import check, tensorrt_limits
+from enginesmith_shared.analysis.support import tensorrt_limits
 from enginesmith_shared.analysis.support.check import check_support
+from enginesmith_shared.analysis.support.custom_nodes import ORT_EXTRA_OPERATORS
 from enginesmith_shared.rewrites import lowering
 from enginesmith_shared.targets import parse_target
 from tests.analysis.graphs import ints, parse_with_domains
@@ -147,7 +148,7 @@ def test_no_operator_that_onnx_runtime_or_the_parser_knows_is_refused(rtx):
         assert findings(model, "cpu") == [], op_type
         if not onnx.defs.has(op_type) and rtx.knows(op_type):
             assert findings(model, "rtx") == [], op_type
-    assert not any(map(onnx.defs.has, check.ORT_EXTRA_OPERATORS))
+    assert not any(map(onnx.defs.has, ORT_EXTRA_OPERATORS))
 
 
 @pytest.mark.parametrize("target", ["cpu", "rtx", "orin"])

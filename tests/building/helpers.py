@@ -16,8 +16,8 @@ from enginesmith_shared.formats.manifest import Manifest
 from enginesmith_shared.formats.onnx_files import save_onnx
 from enginesmith_shared.formats.samples import Sample, write_samples
 from enginesmith_shared.options import BuildOptions
-from enginesmith_worker.jobs.build.bundle import build_bundle
 from enginesmith_worker.jobs.build.request import BuildRequest
+from tests.support.packing import build_bundle
 
 
 def normal(*shape, scale=1.0, seed=0):

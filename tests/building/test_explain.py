@@ -57,17 +57,15 @@ def test_json_names_the_one_frame_that_fails(cli, tmp_path, precision):
 
 def test_int8_is_mended_at_the_layer_whose_input_has_an_outlier(cli, tmp_path):
     text = """g (float[8, 16] x) => (float[8, 16] y) {
-        a = MatMul(x, u) s = Mul(a, gains) b = MatMul(s, v) y = MatMul(b, w) }"""
-    gains = np.float32([1000] + [1] * 15)
-    model = parse_model(text, u=matrix(16, 16), gains=gains, v=matrix(16, 16, 1) / gains[:, None], w=matrix(16, 16, 2))
+        a = MatMul(x, u) s = Mul(a, gains) b = MatMul(s, v) q = Mul(b, losses) y = MatMul(q, w) }"""
+    gains = np.float32([[300]] + [[1]] * 7)
+    model = parse_model(text, u=matrix(16, 16), v=matrix(16, 16, 1), w=matrix(16, 16, 2), gains=gains, losses=1 / gains)
     files = save(tmp_path, model, {"x": X})
     found = explain(cli, files, "--precision", "int8", "--json")
-    assert (found["departure"]["node"], found["keep_fp32"], found["low_precision_nodes"]) == (
-        "MatMul_2",
-        ["MatMul_2"],
-        2,
-    )
-    fixed = build(files, precision="int8", keep_fp32=found["keep_fp32"])
+    assert (found["passed"], [node["name"] for node in found["kept_unquantised"]]) == (True, ["MatMul_2"])
+    found = explain(cli, files, "--precision", "int8", "--no-keep-sensitive", "--json")
+    assert (found["departure"]["node"], found["keep_fp32"]) == ("Mul_3", ["MatMul_2"])  # where the loud row is gone
+    fixed = build(files, precision="int8", keep_fp32=found["keep_fp32"], keep_sensitive=False)
     assert error_of(files.expected(x=X), outputs_of(fixed)) < 0.05
 
 

@@ -10,7 +10,6 @@ import pytest
 from enginesmith_shared.errors import BuildError, InputError
 from enginesmith_shared.formats.samples import Sample, write_samples
 from enginesmith_worker.precision import plan
-from enginesmith_worker.precision.calibration import _best_share
 from tests.building.helpers import TARGETS, Files, build, error_of, matrix, needs_rtx, normal, outputs_of, save
 from tests.support.models import parse_model, point_inputs, prepare_points
 
@@ -51,7 +50,7 @@ def test_a_low_precision_is_really_built_and_keeps_the_types_at_its_edges(tmp_pa
     assert [value.name for value in edges] == ["x", "y", "features"]
     assert {value.type.tensor_type.elem_type for value in edges} == {onnx.TensorProto.FLOAT}
     assert least < error_of(files.expected(x=X), outputs_of(bundle)) < most
-    assert report.low_precision_weight_share > 0.99
+    assert (report.quantised_weight_share if precision == "int8" else report.low_precision_weight_share) > 0.99
     assert report.arithmetic_widened == (target == "cpu" and precision == "fp16")
     assert (bundle.folder / "built.onnx").stat().st_size < 0.55 * files.onnx.stat().st_size
 
@@ -108,25 +107,6 @@ def test_keeping_everything_is_exact_and_said_aloud(tmp_path, precision):
     bundle = build(files, precision=precision, keep_fp32=("*",))
     assert f"computes nothing in {precision}" in bundle.manifest.notices[0]
     assert error_of(files.expected(x=X), outputs_of(bundle)) < 1e-6
-
-
-def test_int8_scales_cover_every_frame_and_spare_other_consumers(tmp_path):
-    model = parse_model(
-        "g (float[4, 16] x) => (float[4, 16] y, float[4, 16] z) { y = MatMul(x, w) z = Neg(x) }", w=matrix(16, 16)
-    )
-    loud = normal(4, 16, scale=10, seed=1)
-    files = save(tmp_path, model, {"x": normal(4, 16)}, {"x": loud})
-    outputs = build(files, precision="int8").captures().outputs[1]
-    assert error_of(files.expected(x=loud), outputs.values()) < 3e-2
-    np.testing.assert_array_equal(outputs["z"], -loud)
-
-
-def test_int8_is_refused_without_samples_or_without_weights(tmp_path):
-    with pytest.raises(InputError, match="there is no npz"):
-        build(Files(network(tmp_path).onnx, None), precision="int8")
-    files = save(tmp_path, parse_model("g (float[4] x) => (float[4] y) { y = Relu(x) }"), {"x": normal(4)})
-    with pytest.raises(BuildError, match="int8 has nothing to quantise"):
-        build(files, precision="int8")
 
 
 def test_fp16_says_what_part_of_the_range_it_could_not_check(tmp_path):
@@ -205,10 +185,3 @@ def test_probing_holds_a_few_tensors_and_not_all_of_them(tmp_path, pytestconfig)
     command = [sys.executable, "-c", PROBE_A_CHAIN, tmp_path]
     grown_mib = int(subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, check=True).stdout)
     assert grown_mib < 100  # the hundred tensors make 800
-
-
-def test_int8_clips_a_rare_peak_and_keeps_a_common_one():
-    flat, rare = np.ones(1024), np.zeros(1024)
-    rare[:100], rare[-1] = 1e7, 1
-    assert _best_share(flat) > 0.99
-    assert 0.09 < _best_share(rare) < 0.11

@@ -3,24 +3,24 @@
 For the `tensorrt` backend, the same library stands in for `tensorrt`, and the GPU is made up.
 """
 
-import sys
+import errno
+import io
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from enginesmith_runtime.devices import Gpu
 from enginesmith_shared.backends import BACKENDS
 from enginesmith_shared.errors import BuildError, InputError
 from enginesmith_shared.formats.ranges import Range, ValueRange
-from enginesmith_shared.options import OPTIONS
 from enginesmith_shared.rewrites.lowering import lower
 from enginesmith_shared.targets import parse_target
 from enginesmith_worker.builders import local_targets
-from enginesmith_worker.builders.trt import builder
 from enginesmith_worker.builders.trt.messages import Messages
 from enginesmith_worker.jobs.build import measurement
 from tests.analysis.graphs import save_stamped
 from tests.building.helpers import build, error_of, normal, outputs_of, save
+from tests.support.made_up_gpu import made_up_orin  # noqa: F401
 from tests.support.models import parse_model, point_inputs, prepare_points
 
 trt = pytest.importorskip("tensorrt_rtx")
@@ -37,24 +37,6 @@ def profiles(monkeypatch):
 
     monkeypatch.setattr(trt.IBuilderConfig, "add_optimization_profile", record)
     return given
-
-
-@pytest.fixture
-def orin(monkeypatch):
-    calls = []
-
-    class Driver:
-        def call(self, function, *args):
-            calls.append((function, *args))
-            return function
-
-    monkeypatch.setattr(builder, "Driver", Driver)
-    monkeypatch.setattr(builder, "find_gpus", lambda: [Gpu(0, "Other", 90, 1), Gpu(1, "Orin", 87, 8 << 30)])
-    monkeypatch.setattr(builder, "require_driver_for", lambda backend, driver: None)
-    monkeypatch.setitem(sys.modules, "tensorrt", trt)
-    monkeypatch.setattr(trt, "__version__", "10.3.0")
-    monkeypatch.setattr(measurement, "why_cannot_run", lambda built_by, gpu: "the GPU is made up")
-    return calls
 
 
 def test_an_engine_that_cannot_run_here_carries_the_graph_check_instead(tmp_path, profiles):
@@ -119,7 +101,7 @@ def test_a_failed_build_gives_the_reason_that_tensorrt_logged(tmp_path):
         ("Builder", "create_network", None, "create a network"),
         ("Builder", "create_builder_config", None, "create a builder configuration"),
         ("Builder", "create_optimization_profile", None, "create an optimisation profile"),
-        ("Builder", "build_serialized_network", None, "build the engine"),
+        ("Builder", "build_serialized_network_to_stream", False, "build the engine"),
         ("IBuilderConfig", "add_optimization_profile", -1, "add profile 0"),
         ("IBuilderConfig", "set_compute_capability", False, "build for sm_89"),
         ("OnnxParser", "parse_from_file", False, "refused the graph"),
@@ -129,6 +111,20 @@ def test_every_quiet_failure_becomes_an_error(tmp_path, monkeypatch, kind, metho
     monkeypatch.setattr(getattr(trt, kind), method, lambda *args: failure)
     with pytest.raises(BuildError, match=message):
         build(prepare_points(tmp_path), "rtx-sm_89")
+
+
+def test_a_plan_that_cannot_be_written_is_the_disks_fault(tmp_path, monkeypatch):
+    files, open_file = prepare_points(tmp_path), Path.open
+
+    class Full(io.BytesIO):
+        def write(self, data):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(
+        Path, "open", lambda path, *args, **more: Full() if path.suffix == ".engine" else open_file(path, *args, **more)
+    )
+    with pytest.raises(OSError, match="No space left"):
+        build(files, "rtx-sm_89")
 
 
 def test_a_gpu_is_announced_under_each_name_that_reaches_it(orin):
@@ -176,22 +172,6 @@ def test_a_squeeze_is_left_alone_where_inference_merely_lost_the_sizes(tmp_path)
     }"""
     bundle = build(save(tmp_path, parse_model(text, negated=np.int64([-3, -1])), {"x": normal(3)}), "rtx")
     assert (outputs_of(bundle)[0].shape, bundle.manifest.notices) == ((3,), ())
-
-
-def test_builder_options_reach_the_builder(tmp_path, monkeypatch):
-    seen, make_config = [], builder.make_config
-
-    def watch(*args):
-        config = make_config(*args)
-        seen.append((config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE), config.get_flag(trt.BuilderFlag.TF32)))
-        return config
-
-    monkeypatch.setattr(builder, "make_config", watch)
-    files = save(tmp_path, parse_model("g (float[4] x) => (float[4] y) { y = Relu(x) }"))
-    manifest = build(files, "rtx", workspace=1 << 28, tf32=True).manifest
-    build(files, "rtx")
-    assert seen[0] == (1 << 28, True) and seen[1][0] != 1 << 28 and not seen[1][1]
-    assert (manifest.options["workspace"], set(manifest.options)) == (1 << 28, set(OPTIONS))
 
 
 def test_deform_conv_needs_no_plugin_since_tensorrts_loads_cublas():

@@ -16,14 +16,27 @@ from pydantic import BaseModel
 
 import enginesmith
 import enginesmith.analysis
+import enginesmith.ops
 from enginesmith.cli import COMMANDS, load_command
 from enginesmith.matrix import config
 from enginesmith_server.app import create_app
 from enginesmith_server.settings import Settings
+from enginesmith_shared.comparison import records as comparison
 from enginesmith_worker import builders
 
+
+def _is_defined_in(module, thing):
+    return inspect.isclass(thing) and thing.__module__ == module.__name__
+
+
 RELEASES = Path(__file__).with_name("surfaces")
+MODULES = (enginesmith, enginesmith.analysis, enginesmith.ops)
 RESULTS = [
+    "enginesmith.bundles.triton.repository.TritonModel",
+    *(f"{comparison.__name__}.{name}" for name, each in vars(comparison).items() if _is_defined_in(comparison, each)),
+    "enginesmith_runtime.outputs.PartialResult",
+    "enginesmith_runtime.pending.Pending",
+    "enginesmith_runtime.state.State",
     "enginesmith.export.api.PrepareResult",
     "enginesmith.verification.report.SampleResult",
     "enginesmith.verification.report.VerifyReport",
@@ -75,7 +88,7 @@ def describe(name, thing):
     else:
         yield name, [DEMANDS + method for method in sorted(getattr(thing, "__abstractmethods__", ()))]
         for member, each in vars(thing).items():
-            if member == "__init__" or not member.startswith("_"):
+            if (member == "__init__" and name not in RESULTS) or not member.startswith("_"):
                 yield f"{name}.{member}", list(parameters(each)) if callable(each) else []
 
 
@@ -86,7 +99,7 @@ def imported(paths):
 
 
 def python():
-    exports = [f"{module.__name__}.{name}" for module in (enginesmith, enginesmith.analysis) for name in module.__all__]
+    exports = [f"{module.__name__}.{name}" for module in MODULES for name in module.__all__]
     return imported([*exports, *RESULTS])
 
 
@@ -108,7 +121,7 @@ def flags(command):
 
 
 def schema_facts(schema, path=""):
-    """Each leaf of a JSON schema, but for its prose."""
+    """Each leaf of a JSON schema, but for its prose. A request that gains alternatives still takes the old one."""
     if isinstance(schema, list):
         for each in schema:
             named = isinstance(each, dict) and "in" in each
@@ -116,7 +129,7 @@ def schema_facts(schema, path=""):
     elif isinstance(schema, dict):
         for key, value in schema.items():
             if not (key in ("description", "summary", "title") and isinstance(value, str)):
-                yield from schema_facts(value, f"{path}/{key}")
+                yield from schema_facts(value, path if key == "oneOf" else f"{path}/{key}")
     else:
         yield f"{path} {schema}"
 

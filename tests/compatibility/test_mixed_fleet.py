@@ -9,7 +9,7 @@ from enginesmith_shared.formats.bundle import read_manifest
 from enginesmith_shared.formats.onnx_files import save_onnx
 from tests.support.fleet import Fleet, assert_built_once, assert_right_bundle, compile_arguments, scripted_model, submit
 from tests.support.models import parse_model
-from tests.support.servers import Redis
+from tests.support.servers import Redis, wait_until
 from tests.support.source_trees import python_path, released_tree
 
 pytest.importorskip("tensorrt_rtx")
@@ -58,6 +58,30 @@ def test_a_released_worker_is_never_given_a_new_option(fleet, release, tmp_path)
         assert fleet.run("inspect", tmp_path / "new.tgz", PYTHONPATH=python_path(release)).returncode == 0
     finally:
         today.kill()
+
+
+def test_a_new_precision_is_shown_to_a_released_client_and_never_given_to_a_released_worker(
+    fleet, release, tmp_path, cli
+):
+    client, model = fleet.client(), scripted_model(tmp_path)
+    wait_until(
+        lambda: [each.name for each in client.workers() if each.live] == ["worker-0"], "only the released worker"
+    )
+    with pytest.raises(BuildError, match="no live worker for rtx knows the precision fp8"):
+        submit(client, model, arch_spec="rtx", precision="fp8")
+    options = {"arch_spec": "rtx", "wait_for_worker": True, "priority": 9}
+    jobs = [submit(client, model, precision=precision, **options) for precision in ("fp8", "int4")]
+    client.wait(submit(client, model, priority=0).id)
+    assert [(job.precision, job.attempts) for job in map(client.job, (job.id for job in jobs))] == [
+        ("fp8", 0),
+        ("int4", 0),
+    ]
+    assert json.loads(cli("jobs", "show", jobs[0].id, "--json", "--server", fleet.url).stdout)["precision"] == "fp8"
+
+    client.cancel(jobs[0].id)
+    for command in (["list"], ["show", jobs[0].id], ["cancel", jobs[1].id]):
+        done = fleet.run("jobs", *command, PYTHONPATH=python_path(release))
+        assert done.returncode == 0 and any(job.id in done.stdout for job in jobs), done.stderr
 
 
 def test_todays_client_and_worker_build_through_a_released_gateway(release, tmp_path):

@@ -1,5 +1,6 @@
 """Files that format version 1 wrote still work. They are never made again; the database's test is the gateway's."""
 
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -49,10 +50,9 @@ def test_bands_steps_and_checks_still_hold():
         engine.run(np.zeros((2, 2), np.float32), np.zeros((2, 3), np.int32))
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@each_model
-def test_the_prepared_files_compile_again(model, precision, tmp_path):
-    files = [V1 / f"{model}.{suffix}" for suffix in ("onnx", "npz")]
+def test_the_prepared_files_compile_again(tmp_path):
     with Client() as client:
-        client.compile(*files, arch_spec="cpu", precision=precision, output=tmp_path / "new.tgz", benchmark=False)
-    assert verify(V1 / f"{model}.reference.npz", tmp_path / "new.tgz").passed
+        for model, precision in itertools.product(RANGES, ["fp32", "fp16"]):
+            files = [V1 / f"{model}.{suffix}" for suffix in ("onnx", "npz")]
+            client.compile(*files, arch_spec="cpu", precision=precision, output=tmp_path / "new.tgz", benchmark=False)
+            assert verify(V1 / f"{model}.reference.npz", tmp_path / "new.tgz").passed, (model, precision)

@@ -1,14 +1,13 @@
 """Bundles for the C++ tests."""
 
-from enginesmith_shared.formats.bundle import write_bundle
 from enginesmith_shared.formats.manifest import BuiltBy, Manifest
 from enginesmith_shared.formats.onnx_files import save_onnx
 from enginesmith_shared.formats.ranges import Range
 from enginesmith_shared.formats.signature import InputSpec, OutputSpec
 from enginesmith_shared.options import BuildOptions
-from enginesmith_worker.jobs.build.bundle import build_bundle
 from enginesmith_worker.jobs.build.request import BuildRequest
 from tests.support.models import parse_model
+from tests.support.packing import build_bundle, write_bundle
 
 
 def built(onnx, npz, output, target="cpu"):

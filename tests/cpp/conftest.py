@@ -12,8 +12,14 @@ from tests.support.models import prepare_points
 from tests.support.tools import need
 
 HERE = Path(__file__).parent
-SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS", "-g1"]
+# Checks that are calls and traps, and not written out in place, find the same faults and compile faster.
+SANITIZERS = [
+    "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fsanitize-undefined-trap-on-error",
+    "--param=asan-instrumentation-with-call-threshold=0", "-Wno-unused-command-line-argument",
+    "-D_GLIBCXX_ASSERTIONS", "-g1",
+]  # fmt: skip
 WARNINGS = ["-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wconversion", "-Werror"]
+os.environ["ASAN_OPTIONS"] = "handle_sigill=1"  # a trap then prints its stack
 os.environ["LSAN_OPTIONS"] = f"suppressions='{HERE}/leaks.txt':print_suppressions=0"
 
 

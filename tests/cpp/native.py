@@ -24,6 +24,8 @@ def configure(project, build, *prefixes, **settings):
         need(f"include/{header}")
     settings = {
         "CMAKE_CXX_COMPILER": need("c++"),
+        "CMAKE_UNITY_BUILD": "ON",  # reads the headers once
+        "CMAKE_UNITY_BUILD_BATCH_SIZE": 0,
         "CMAKE_PREFIX_PATH": ";".join(map(str, [*prefixes, PREFIX])),
     } | settings
     return call(need("cmake"), "-S", project, "-B", build, *(f"-D{name}={value}" for name, value in settings.items()))

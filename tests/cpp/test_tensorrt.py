@@ -1,5 +1,7 @@
 """The real TensorRT backend, over the stand-in for the device in stand_in/."""
 
+import uuid
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from enginesmith_shared.formats.manifest import BuiltBy
 from enginesmith_shared.formats.ranges import ValueRange
 from tests.cpp.bundles import gives, packed, profile, takes
 from tests.cpp.native import Refusal
+from tests.support.plugins import compile_plugin
 
 ORIN = BuiltBy(backend="tensorrt", version="10.3.0.26", platform=platform_name(), compute_capabilities=(87,))
 REPEATS = takes("repeats", "int64", 1, values=ValueRange(min=(0,), opt=(1,), max=(3,)))
@@ -26,9 +29,9 @@ RUNNING = [
 ]  # fmt: skip
 
 
-def plan_bundle(folder, inputs=INPUTS, outputs=OUTPUTS, **built_by):
+def plan_bundle(folder, inputs=INPUTS, outputs=OUTPUTS, needs=b"", **built_by):
     built_by = ORIN.model_copy(update=built_by)
-    return packed(folder, b"tiling", inputs, outputs, built_by=built_by, profiles=PROFILES)
+    return packed(folder, b"tiling" + needs, inputs, outputs, built_by=built_by, profiles=PROFILES)
 
 
 @pytest.fixture(autouse=True)
@@ -91,6 +94,16 @@ def test_every_failure_is_a_status_and_the_next_run_is_right(native, tmp_path, c
         ({"platform": "windows-x86_64"}, 1, f"platform: built for windows-x86_64; found {platform_name()}"),
         ({"version": "11.1.0.106"}, 1, "TensorRT version: built for TensorRT 11.1.0.106; found TensorRT 10.3.0"),
         ({"version": "10.3.01"}, 1, "TensorRT version: built for TensorRT 10.3.01; found TensorRT 10.3.0"),
+        (
+            {"version": "10.4.0", "version_compatible": True},
+            1,
+            "TensorRT version: built for TensorRT 10.4.0 or later, up to the next major release; found TensorRT 10.3.0",
+        ),
+        (
+            {"compute_capabilities": (80, 86), "hardware_compatible": True},
+            0,
+            "GPU: built for sm_80 or later; found sm_75",
+        ),
         ({}, 0, "GPU: built for sm_87; found sm_75"),
         ({}, 2, "GPU: built for sm_87; found no GPU 2, only 0..1"),
     ],
@@ -100,6 +113,55 @@ def test_built_for_against_found(native, tmp_path, built_by, gpu, text):
     with pytest.raises(Refusal) as refused:
         native.call("load")
     assert str(refused.value) == f"ERROR_INCOMPATIBLE_ENGINE: the engine needs another {text}"
+
+
+@pytest.mark.parametrize(
+    "built_by",
+    [
+        {"version": "10.1.0.27", "version_compatible": True, "needs": b" host-code"},
+        {"compute_capabilities": (80, 86), "hardware_compatible": True, "device": "NVIDIA A100"},
+        {"dla_core": 0, "needs": b" dla"},
+        {"weight_streaming": True},
+    ],
+    ids=lambda built_by: next(iter(built_by)),
+)
+def test_an_engine_is_loaded_as_its_options_need(native, tmp_path, built_by):
+    native.open(plan_bundle(tmp_path, **built_by), 1)
+    assert_runs(native, 3, 2)
+    assert not native.call("warnings")
+
+
+def test_a_core_that_is_missing_and_a_budget_that_is_refused(native, tmp_path):
+    native.open(plan_bundle(tmp_path / "dla", dla_core=1), 1)
+    with pytest.raises(Refusal, match="ERROR_INCOMPATIBLE_ENGINE: the engine needs DLA core 1, and this machine has 1"):
+        native.call("load")
+    native.call("setenv", "STAND_IN_FAILS", "setWeightStreamingBudgetV2")
+    native.open(plan_bundle(tmp_path / "streaming", weight_streaming=True), 1)
+    with pytest.raises(Refusal, match="could not stream the weights"):
+        native.call("load")
+
+
+def test_a_plugin_library_is_loaded_only_from_the_callers_path_and_only_if_it_is_the_one(native, tmp_path):
+    right, other = (compile_plugin(tmp_path / f"{name}.so", "Twice") for name in ("right", "other"))
+
+    def load(needed, *given):
+        native.call("plugins", *given)
+        native.open(plan_bundle(tmp_path / uuid.uuid4().hex, needs=b" plugin", plugin_libraries=(needed.record,)), 1)
+        native.call("load")
+
+    for given in ([], [other.path]):
+        with pytest.raises(Refusal, match=f"ERROR_INCOMPATIBLE_ENGINE: .* with Twice, whose SHA-256 is {right.sha256}"):
+            load(right, *given)
+    with pytest.raises(Refusal, match=r"ERROR_INVALID_INPUT: .*absent\.so cannot be read"):
+        load(right, tmp_path / "absent.so")
+    assert not right.was_loaded
+    for _ in range(2):
+        load(right, other.path, right.path)
+        assert_runs(native, 3, 2)
+    assert (right.was_loaded, other.was_loaded) == (True, False)
+    for _ in range(2):  # or the first library's plugin would run in its place
+        with pytest.raises(Refusal, match="registered no Twice: loadLibrary was refused"):
+            load(other, other.path)
 
 
 def test_with_no_driver_ranges_still_answer(native, tmp_path):

@@ -21,6 +21,7 @@ from tests.support.fleet import (
     Fleet,
     assert_right_bundle,
     compile_arguments,
+    is_alive,
     restore_ctrl_c,
     scripted_model,
     submit,
@@ -74,8 +75,15 @@ def test_a_cache_hit_loads_no_heavy_library(fleet, tmp_path):
     submit(fleet.client(), model, wait=True)
     done = fleet.run(*compile_arguments(model, tmp_path / "m.tgz"), PYTHONPROFILEIMPORTTIME=1)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert done.returncode == 0 and "httpx" in imported
+    assert done.returncode == 0 and "urllib3" in imported
     assert not imported & {"numpy", "onnx", "onnx_ir", "sympy", "torch", "celery", "fastapi"}
+
+
+def test_a_first_compile_of_a_prepared_model_leaves_its_checks_to_the_gateway(fleet, tmp_path):
+    done = fleet.run(*compile_arguments(scripted_model(tmp_path), tmp_path / "m.tgz"), PYTHONPROFILEIMPORTTIME=1)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and "onnx" in imported
+    assert not imported & {"onnx_ir", "sympy"}
 
 
 def test_identical_requests_at_once_make_one_build(fleet, tmp_path):
@@ -118,7 +126,7 @@ def test_bad_input_is_refused_before_anything_is_uploaded(cli, fleet, tmp_path):
         (["--onnx", tmp_path / "cut.onnx"], 2, "is cut off"),
         (["--npz", tmp_path / "other.npz"], 2, "outside the range 1..64"),
         (["--arch-spec", "tpu"], 2, "the known targets are cpu"),
-        (["--precision", "fp8"], 2, "the known precisions"),
+        (["--precision", "fp3"], 2, "the known precisions"),
         (["--output", tmp_path], 2, "is not a regular file"),
         (["--output", model.onnx], 2, "is also an input"),
         (["--output", model.onnx / "m.tgz"], 2, "cannot write"),
@@ -163,6 +171,36 @@ def test_a_job_can_be_followed_and_fetched_later(cli, tmp_path):
     assert listed["id"] == job_id and listed["priority"] == 7
     assert "points float32 [1..8..64, 4]" in cli("jobs", "show", job_id).stdout
     assert "a line" in json.loads(cli("jobs", "logs", job_id, "--json").stdout)["lines"]
+
+
+def test_a_timeout_stops_the_build(cli, tmp_path):
+    model, output = scripted_model(tmp_path, hold=True), tmp_path / "m.tgz"
+    done = cli(*compile_arguments(model, output, "--timeout", 0.5, "--json"))
+    assert (done.returncode, json.loads(done.stdout)["error"]["code"]) == (1, "timeout"), done.stderr
+    wait_until(lambda: not any(is_alive(start["pid"]) for start in model.starts()), "the build to be killed")
+    for seconds in (0, "nan"):
+        assert cli(*compile_arguments(model, output, "--timeout", seconds)).returncode == 2
+
+
+def test_jobs_are_cancelled_in_bulk_pinned_and_purged(cli, fleet, tmp_path):
+    client, model = fleet.client(), scripted_model(tmp_path)
+    built = submit(client, model, wait=True, name="bulk")
+    for _ in range(2):
+        submit(client, model, arch_spec="h100", wait_for_worker=True, name="bulk")
+    for flags in ([], ["--search", "bulk"], [built.id, "--all"], ["--all", "--state", "failed"]):
+        assert cli("jobs", "cancel", *flags).returncode == 2
+    assert cli("jobs", "cancel", "--all", "--search", "bulk").stdout == "cancelled 2 jobs\n"
+    assert cli("jobs", "pin", built.id).stdout == f"{built.id} pinned\n"
+    assert "succeeded (pinned)" in cli("jobs", "list", "--owner", "local").stdout
+    assert cli("jobs", "list", "--owner", "another").stdout == ""
+    assert f"jobs unpin {built.id}" in cli("jobs", "purge", built.id).stderr
+    assert [cli("jobs", action, built.id).returncode for action in ("unpin", "purge")] == [0, 0]
+    assert "purged by local" in cli("jobs", "show", built.id).stdout
+    assert not submit(client, model, wait=True).cached
+
+
+def test_a_gateway_with_no_tokens_says_what_a_proxy_would_do(fleet):
+    assert "no token exists" in fleet.gateways[0].output()
 
 
 @pytest.mark.parametrize("job_id", ["0123abcd", "../workers", ""])

@@ -2,7 +2,6 @@
 
 import os
 import signal
-from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -10,7 +9,7 @@ import redis
 
 from enginesmith import BuildError, Client, ServiceError
 from enginesmith_shared.system.files import sha256_file
-from tests.support.fleet import assert_built_once, assert_right_bundle, is_alive, scripted_model, submit
+from tests.support.fleet import assert_built_once, assert_right_bundle, full_disk, is_alive, scripted_model, submit
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_until
 
@@ -51,19 +50,6 @@ def damage(file):
 
 def stored(home, sha256):
     return [path for path in home.rglob(f"*{sha256[4:]}*") if path.is_file()]
-
-
-@contextmanager
-def full_disk(*pids):
-    """No file of these processes can grow past 8 MiB, which fails a write as a full disk does."""
-    processes = [psutil.Process(pid) for pid in pids]
-    for process in processes:
-        process.rlimit(psutil.RLIMIT_FSIZE, (8 * MEGABYTE, psutil.RLIM_INFINITY))
-    try:
-        yield
-    finally:
-        for process in processes:
-            process.rlimit(psutil.RLIMIT_FSIZE, (psutil.RLIM_INFINITY, psutil.RLIM_INFINITY))
 
 
 def test_a_killed_workers_job_moves_on_and_its_child_dies(fleet, tmp_path):
@@ -239,3 +225,18 @@ def test_a_full_disk_on_the_gateway_is_a_clear_error_and_passes(fleet, tmp_path)
         submit(client, model)
     assert raised.value.code == "storage_full"
     assert_built_once(client, submit(client, model), model)
+
+
+def test_a_bundle_is_held_until_the_gateways_disk_has_room(fleet, tmp_path):
+    client, model = fleet.client(), scripted_model(tmp_path, hold=True, padding=20 * MEGABYTE)
+    job = submit(client, model)
+    model.wait_for_start()
+
+    def held_or_given_up():
+        now = client.job(job.id)
+        return "no disk space" in (now.stage or "") or now.attempts > 1
+
+    with full_disk(fleet.gateways[0].process.pid):
+        model.release()
+        wait_until(held_or_given_up, "the upload to be refused")
+    assert assert_built_once(client, job, model).attempts == len(model.starts()) == 1

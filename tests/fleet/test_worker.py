@@ -81,6 +81,28 @@ def test_sigterm_drains_and_a_second_one_hands_the_job_back(fleet, tmp_path):
     assert not any(is_alive(process.pid) for process in family)
 
 
+def test_in_a_rolling_restart_the_old_workers_exit_leaves_the_new_ones_build_alone(fleet, tmp_path, cli):
+    client, model = fleet.client(), scripted_model(tmp_path / "model", hold=True)
+    old, new = (fleet.worker("--name", "rack", "--target", "cpu", wait=False) for _ in range(2))
+    for worker in (old, new):
+        worker.wait_until_ready()
+    job = submit(client, model)
+    child = psutil.Process(model.wait_for_start()["pid"])
+    idle = old if new.process.pid in [each.pid for each in child.parents()] else new
+    idle.send(signal.SIGTERM)
+    assert idle.process.wait() == 0
+    assert [event.kind for event in client.job(job.id).events] == ["queued", "started"]
+
+    assert cli("workers", "drain", "rack", "--server", fleet.url).stdout == "rack draining\n"
+    model.release()
+    assert assert_built_once(client, job, model).attempts == 1
+    assert "drained by local" in cli("workers", "list", "--server", fleet.url).stdout
+    waiting = submit(client, model, cache=False, wait_for_worker=True)
+    assert "worker rack was drained by local" in cli("jobs", "show", waiting.id, "--server", fleet.url).stdout
+    assert cli("workers", "resume", "rack", "--server", fleet.url).returncode == 0
+    client.wait(waiting.id, timeout=60)
+
+
 def test_workers_on_one_gpu_take_turns_and_share_timing_caches(fleet, tmp_path):
     workers = [fleet.worker("--target", "orin", plugins="tests.support.gpu_builder", wait=False) for _ in range(2)]
     client = fleet.client()

@@ -1,6 +1,7 @@
 import io
 import json
 import tarfile
+import zlib
 
 import numpy as np
 import onnx
@@ -14,6 +15,7 @@ from enginesmith_shared.formats.reference import read_reference
 from enginesmith_shared.system.files import sha256_file, whole_files
 from tests.support.bundles import bundle_for
 from tests.support.models import parse_model, point_inputs, prepare_points
+from tests.support.packing import write_bundle
 
 
 @pytest.fixture
@@ -148,6 +150,23 @@ def test_a_bundle_is_a_plain_tar_with_its_manifest_first(files):
     with tarfile.open(bundle) as archive:
         assert archive.getnames()[0] == "manifest.json"
     assert read_manifest(bundle).members["model.onnx"].sha256 == sha256_file(files.onnx)
+
+
+def test_only_what_shrinks_is_compressed(files, tmp_path):
+    manifest = read_manifest(bundle_for(files))
+    weights = np.random.default_rng(0).normal(size=600_001).astype(np.float32).tobytes()
+    contents = {"model.onnx": weights, "log": b"a line\n" * 400_000, "empty": b"", f"captures/{'é' * 100}": b"1"}
+    for name, content in contents.items():
+        (tmp_path / "in" / name).parent.mkdir(exist_ok=True)
+        (tmp_path / "in" / name).write_bytes(content)
+    write_bundle(bundle := tmp_path / "b.tgz", tmp_path / "in", manifest)
+    packed = bundle.read_bytes()
+    assert weights[:60_000] in packed and len(packed) < 1.02 * len(weights)
+    with tarfile.open(fileobj=io.BytesIO(zlib.decompress(packed, 31))) as archive:  # one member, by another library
+        assert archive.getnames()[1].startswith("captures/")
+        assert {name: archive.extractfile(name).read() for name in archive.getnames()[1:]} == contents
+    unpack_bundle(bundle, tmp_path / "out")
+    assert {name: (tmp_path / "out" / name).read_bytes() for name in contents} == contents
 
 
 def escape(manifest, members):

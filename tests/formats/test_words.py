@@ -30,8 +30,8 @@ def test_an_unknown_target_lists_the_known_ones(typed):
 
 def test_precisions_as_people_type_them():
     assert [parse_precision(typed) for typed in ("FP16", "bfloat16", " Int8")] == ["fp16", "bf16", "int8"]
-    with pytest.raises(InputError, match="fp32, fp16, bf16, int8"):
-        parse_precision("fp8")
+    with pytest.raises(InputError, match="fp32, fp16, bf16, int8, fp8, int4"):
+        parse_precision("fp4")
 
 
 def test_sizes_as_people_type_them():

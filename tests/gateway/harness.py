@@ -8,9 +8,11 @@ from contextlib import contextmanager
 
 import httpx
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from enginesmith_server.db.tables import builds, workers
 from enginesmith_server.serving import Server
+from enginesmith_server.tokens import Role, create_token
 from enginesmith_shared.protocol.features import FIRST_RELEASE
 from enginesmith_shared.protocol.workers import PREFIX
 
@@ -67,6 +69,7 @@ class Service(httpx.Client):
     def __init__(self, server, port, files):
         self.server, self.port, self.files = server, port, files
         self.gateway = server.app.state.gateway
+        self._callers = []
         token = self.gateway.settings.own_token
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         super().__init__(
@@ -103,12 +106,33 @@ class Service(httpx.Client):
         ok(worker.succeed(worker.claim()))
         return self.job(job)
 
+    def caller(self, name, role="submit", **limits):
+        """The same gateway, called with a new token. This client needs an `own_token` to go on."""
+        other = Service(self.server, self.port, self.files)
+        other.headers["Authorization"] = f"Bearer {create_token(self.gateway.database, name, Role(role), **limits)[1]}"
+        self._callers.append(other)
+        return other
+
+    def __exit__(self, *error):
+        for other in self._callers:
+            other.close()
+        super().__exit__(*error)
+
+    def metrics(self):
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+
     def worker(self, name="alpha", **options):
         return Worker(self, name, **options)
 
     def execute(self, statement):
         with self.gateway.database.write() as transaction:
             transaction.sql.execute(statement)
+
+    def age(self, seconds, *columns):
+        """Move these times into the past."""
+        for column in columns:
+            self.execute(column.table.update().values({column: column - seconds}))
 
     def lose(self, worker):
         """As if the worker had been silent for a whole lease."""
@@ -129,6 +153,7 @@ class Worker:
         memory=1 << 30,
         features=None,
         device="a device",
+        instance=None,
     ):
         self.service, self.name = service, name
         capabilities = [
@@ -136,7 +161,7 @@ class Worker:
         ]
         if features is not None:
             capabilities = [each | {"features": sorted(FIRST_RELEASE | set(features))} for each in capabilities]
-        self.announcement = {"name": name, "version": version, "targets": capabilities}
+        self.announcement = {"name": name, "version": version, "targets": capabilities, "instance": instance}
         self.announce()
 
     def post(self, path, body):
@@ -145,12 +170,14 @@ class Worker:
     def announce(self, **changes):
         return ok(self.post("/workers/announce", self.announcement | changes))
 
-    def leave(self):
-        ok(self.post("/workers/leave", self.announcement))
+    def leave(self, **changes):
+        ok(self.post("/workers/leave", self.announcement | changes))
 
     def claim(self, token=None):
         token = token or secrets.token_hex(8)
-        lease = ok(self.post("/claims", {"worker": self.name, "token": token}))
+        lease = ok(
+            self.post("/claims", {"worker": self.name, "instance": self.announcement["instance"], "token": token})
+        )
         return lease and lease | {"token": token}
 
     def beat(self, lease, **fields):

@@ -11,7 +11,7 @@ from enginesmith_server.tokens import Role, create_token, revoke_token
 from tests.gateway.harness import ok, on_both_databases, refused
 
 ANYONE = None
-READERS, SUBMITTERS, WORKERS = {"read", "submit"}, {"submit"}, {"worker"}
+READERS, SUBMITTERS, WORKERS, ADMINS = {"read", "submit"}, {"submit"}, {"worker"}, set()
 ROUTES = {
     "GET /healthz": ANYONE,
     "GET /readyz": ANYONE,
@@ -23,6 +23,10 @@ ROUTES = {
     "GET /v1/jobs/{id}/artifact": READERS,
     "GET /v1/jobs/{id}/artifact-link": READERS,
     "GET /v1/jobs/{id}/report": READERS,
+    "GET /v1/jobs/{id}/waiting": READERS,
+    "GET /v1/jobs/{id}/compare/{other}": READERS,
+    "GET /v1/caller": READERS,
+    "GET /v1/filters": READERS,
     "GET /v1/overview": READERS,
     "GET /v1/targets": READERS,
     "GET /v1/workers": READERS,
@@ -30,6 +34,12 @@ ROUTES = {
     "POST /v1/support": SUBMITTERS,
     "POST /v1/jobs/{id}/cancel": SUBMITTERS,
     "POST /v1/jobs/{id}/retry": SUBMITTERS,
+    "POST /v1/jobs/cancel": SUBMITTERS,
+    "POST /v1/jobs/{id}/pin": SUBMITTERS,
+    "POST /v1/jobs/{id}/unpin": SUBMITTERS,
+    "POST /v1/jobs/{id}/purge": ADMINS,
+    "POST /v1/workers/drain": ADMINS,
+    "POST /v1/workers/resume": ADMINS,
     "HEAD /v1/blobs/{sha256}": SUBMITTERS | WORKERS,
     "PUT /v1/blobs/{sha256}": SUBMITTERS | WORKERS,
     "POST /v1/blobs/{sha256}/upload": SUBMITTERS | WORKERS,

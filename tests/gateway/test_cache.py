@@ -206,4 +206,5 @@ def test_timing_caches_are_shared_by_target_and_builder(service):
     assert offered(service.worker("c", targets=("sm_87",), builder="builder 2.0")) is None
     assert offered(service.worker("d", targets=("sm_90",)), "sm_90") is None
     damage(service, timings)
+    refused(service.get(f"/internal/v1/blobs/{timings}"), 404, "not_found")
     assert offered(service.worker("e", targets=("sm_87",))) is None

@@ -1,12 +1,25 @@
 """What callers and stored databases rely on."""
 
+import json
 import re
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
+import pytest
+from alembic import command
+from alembic.autogenerate import compare_metadata
+from alembic.config import Config
+from alembic.migration import MigrationContext
+from sqlalchemy import MetaData
+
+from enginesmith_server.db.database import Database
+from enginesmith_server.db.schema import MIGRATIONS, open_database
+from enginesmith_server.db.tables import metadata
 from enginesmith_server.errors import STATUS
-from tests.gateway.harness import ok, refused
+from enginesmith_server.policy import read_policy
+from tests.gateway.harness import ok, on_both_databases, refused
 
 DATABASE_OF_VERSION_1 = Path(__file__).parents[1] / "compatibility/v1/database.sql"
 TOKEN_IN_VERSION_1 = "not-a-secret"
@@ -19,16 +32,53 @@ def test_the_manual_has_every_route_and_error_code(service, request):
     assert [word for word in (*paths, *public_codes) if f"{word}`" not in manual] == []
 
 
-def test_a_database_of_version_1_still_serves(start, settings):
-    settings.home.mkdir()
-    with closing(sqlite3.connect(settings.home / "enginesmith.db")) as connection:
-        connection.executescript(DATABASE_OF_VERSION_1.read_text())
+@pytest.fixture
+def released(settings):
+    """The rows of the released database, by table, once they are in this test's database with the released schema."""
+    with closing(sqlite3.connect(":memory:")) as source, closing(Database(settings)) as database:
+        source.executescript(DATABASE_OF_VERSION_1.read_text())
+        source.row_factory = sqlite3.Row
+        with database.write() as transaction:
+            config = Config(attributes={"connection": transaction.sql})
+            config.set_main_option("script_location", str(MIGRATIONS))
+            command.upgrade(config, "1")
+            tables = MetaData()
+            tables.reflect(transaction.sql)
+            rows = {name: [dict(row) for row in source.execute(f"SELECT * FROM {name}")] for name in tables.tables}
+            for name, table in tables.tables.items():
+                transaction.sql.execute(table.delete())
+                for row in rows[name]:
+                    transaction.sql.execute(table.insert().values(row))
+    del rows["alembic_version"]
+    return rows
+
+
+@on_both_databases
+def test_the_migration_keeps_every_value_of_a_released_database(released, settings):
+    with closing(open_database(settings)) as database, database.read() as sql:
+        assert compare_metadata(MigrationContext.configure(sql), metadata) == []
+        assert read_policy(sql, replace(settings, embedded=True)) is None
+        for name, before in released.items():
+            after = [dict(row) for row in sql.execute(metadata.tables[name].select()).mappings()]
+            if name == "jobs":
+                before, after = (
+                    [row | json.loads(row["document"]) | {"document": ""} for row in rows] for rows in (before, after)
+                )
+            assert len(after) == len(before)
+            assert all(any(row.items() <= each.items() for each in after) for row in before), name
+
+
+@on_both_databases
+def test_a_released_database_still_serves(released, start):
     service = start(retention_days=1e6)
     refused(service.get("/v1/jobs"), 401, "unauthorized")
     service.headers["Authorization"] = f"Bearer {TOKEN_IN_VERSION_1}"
+    service.gateway.sweep()
     queued, built = ok(service.get("/v1/jobs"))["jobs"]
+    assert built["build_seconds"] == pytest.approx(0.322, abs=0.001) and built["waited_seconds"] > 0
     assert ok(service.get(f"/v1/jobs/{built['id']}/logs"))["lines"] == ["built"]
     assert ok(service.get(f"/v1/jobs/{built['id']}/report"))["manifest"]["target"] == "cpu"
+    assert ok(service.get(f"/v1/jobs/{queued['id']}/waiting"))["reason"] == "no_worker"
     worker = service.worker("beta")
     ok(worker.succeed(worker.claim()))
-    assert service.job(queued)["state"] == "succeeded"
+    assert (service.job(queued)["state"], service.job(queued)["owner"]) == ("succeeded", None)

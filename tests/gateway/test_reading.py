@@ -1,7 +1,10 @@
+import asyncio
+import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from enginesmith_server import changes
 from enginesmith_server.jobs import views
@@ -15,7 +18,7 @@ def hold():
     """Begin a long poll, and return its future once the gateway holds it."""
 
     def hold(service, path, **query):
-        headers = {"If-None-Match": service.get(path).headers.get("etag", "")}
+        headers = {"If-None-Match": service.get(path, params=query).headers.get("etag", "")}
         poll = pool.submit(service.get, path, params={"wait": 3600, **query}, headers=headers)
         wait_until(lambda: service.gateway.changes._waiting, "the poll to be held")
         return poll
@@ -36,7 +39,9 @@ def test_pages_hold_still_while_jobs_arrive(service, worker):
     service.submit(name="e")
     last = ok(service.get("/v1/jobs", params={"limit": 2, "cursor": first["next_cursor"]}))
     assert [job["name"] for job in first["jobs"] + last["jobs"]] == list("dcba")
-    assert last["next_cursor"] is None
+    assert last["next_cursor"] is None and first["previous_cursor"] is None
+    newer = ok(service.get("/v1/jobs", params={"limit": 2, "cursor": last["previous_cursor"]}))
+    assert (newer["jobs"], newer["previous_cursor"]) == (first["jobs"], "")
     refused(service.get("/v1/jobs?cursor=abc"), 422, "invalid_request")
 
 
@@ -88,6 +93,42 @@ def test_long_polls_see_what_another_gateway_does(start, hold):
     poll = hold(watching, f"/v1/jobs/{job['id']}/logs", after=1)
     ok(worker.succeed(lease))
     assert ok(poll.result(30)) == {"lines": [], "next": 1, "finished": True}
+
+
+def test_a_change_wakes_only_the_polls_that_it_concerns(service, worker, monkeypatch):
+    idle = service.submit(target="h100", wait_for_worker=True)
+    paths = [
+        f"/v1/jobs/{idle['id']}?",
+        f"/v1/jobs/{idle['id']}/logs?",
+        "/v1/jobs?state=failed&",
+        "/v1/jobs?target=h100&",
+    ]
+    reads, poll = [], service.gateway.changes.poll
+
+    def counted(read, *arguments, **options):
+        return poll(lambda: reads.append(read) or read(), *arguments, **options)
+
+    with ExitStack() as connections:
+        tags = [service.get(path).headers.get("etag", "") for path in paths]
+        monkeypatch.setattr(service.gateway.changes, "poll", counted)
+        for path, tag in zip(paths, tags, strict=True):
+            connection = connections.enter_context(socket.create_connection(("127.0.0.1", service.port)))
+            connection.sendall(
+                f"GET {path}wait=60 HTTP/1.1\r\nHost: localhost\r\nIf-None-Match: {tag}\r\n\r\n".encode()
+            )
+        wait_until(lambda: len(reads) >= 2 * len(paths), "the polls to be held")
+        for _ in range(8):
+            service.submit(cache=False)
+            ok(worker.succeed(worker.claim(), log=["a line"]))
+        assert len(reads) <= 3 * len(paths)  # each reads as it comes, once it is held, and at the watcher's first look
+    wait_until(lambda: not service.gateway.changes._waiting, "the abandoned polls to end", seconds=20)
+
+
+def test_a_poll_of_a_filtered_list_hears_of_a_job_that_leaves_it(service, worker, hold):
+    service.submit()
+    poll = hold(service, "/v1/jobs", state="queued")
+    worker.claim()
+    assert ok(poll.result(30))["jobs"] == []
 
 
 def test_a_change_on_the_same_gateway_and_a_stop_end_a_poll_without_waiting(service, worker, hold, monkeypatch):
@@ -142,8 +183,9 @@ def test_the_overview_and_the_metrics_count_what_happened(service, worker):
         assert load == [("cpu", 1, 0, 1), ("sm_90", 0, 1, 0)]
     assert [(each["name"], each["job"]) for each in ok(service.get("/v1/workers"))] == [("alpha", running["id"])]
 
-    families = text_string_to_metric_families(service.get("/metrics").text)
-    metrics = {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+    metrics = service.metrics()
+    assert metrics["enginesmith_worker_failures_total", "build_failed", "alpha"] == 1
+    assert metrics["enginesmith_disk_free_bytes", "blobs"] > 0
     assert metrics["enginesmith_jobs_finished_total", "succeeded"] == 2
     assert metrics["enginesmith_jobs_queued", "sm_90"] == metrics[("enginesmith_cache_hits_total",)] == 1
     assert metrics["enginesmith_http_responses_total", "201"] == 6
@@ -170,3 +212,14 @@ def test_every_error_is_a_problem(service, monkeypatch):
     refused(service.delete("/v1/jobs"), 405, "method_not_allowed")
     monkeypatch.setattr(views, "overview", lambda *arguments: 1 / 0)
     assert "division" not in refused(service.get("/v1/overview"), 500, "internal_error")["detail"]
+
+
+def test_a_page_that_is_being_read_is_read_again_only_for_a_job_that_left_it():
+    pages, changes_meanwhile = iter(["a b", "b"]), iter(["a", "z"])
+
+    async def query():
+        assert not page.may_change_with(SimpleNamespace(id=next(changes_meanwhile)))
+        return next(pages)
+
+    page = changes.WatchedPage(query, lambda job: False)
+    assert asyncio.run(page.read()) == "b"

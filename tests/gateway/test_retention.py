@@ -4,7 +4,9 @@ from dataclasses import replace
 from sqlalchemy import func, select
 
 from enginesmith_server.db.tables import blobs, builds, jobs, log_lines
-from enginesmith_server.retention import apply_retention
+from enginesmith_server.db.tables import service as service_table
+from enginesmith_server.gateway import Gateway
+from enginesmith_server.settings import Policy
 from tests.gateway.harness import ok, on_both_databases, on_both_stores, refused, sha256
 from tests.support.servers import wait_until
 
@@ -12,13 +14,11 @@ DAY = 86400
 
 
 def age(service, seconds):
-    for column in (jobs.c.finished_at, blobs.c.used_at):
-        service.execute(column.table.update().values({column: column - seconds}))
+    service.age(seconds, jobs.c.finished_at, blobs.c.used_at)
 
 
 def clean(service, **limits):
-    gateway = service.gateway
-    apply_retention(gateway.database, gateway.blobs.store, replace(gateway.settings, **limits))
+    service.gateway.retention.apply(Policy(**limits))
 
 
 def stored(service, name):
@@ -80,8 +80,80 @@ def test_a_blob_on_its_way_out_is_not_offered_and_its_removal_resumes(service):
     assert service.has(service.upload(b"doomed"))
 
 
+@on_both_stores
+def test_a_removal_that_was_cut_short_does_not_stand_in_an_uploads_way(service):
+    name = service.upload(b"doomed")
+    service.execute(blobs.update().values(used_at=None))
+    service.upload(b"doomed")
+    clean(service)
+    assert service.has(name)
+    service.execute(blobs.update().values(used_at=None, removing_until=service.gateway.database.now() + 60))
+    refused(service.put(f"/v1/blobs/{name}", content=b"doomed"), 503, "unavailable")  # the delete may be on its way
+
+
+def kept_by(service, **settings):
+    """How many jobs are left once a gateway with these settings has applied retention."""
+    service.execute(service_table.update().values(cleaned_at=0))
+    other = Gateway(replace(service.gateway.settings, **{"retention_days": None, "store_url": None} | settings))
+    other.apply_retention()
+    other.stop()
+    return len(ok(service.get("/v1/jobs"))["jobs"])
+
+
+@on_both_databases
+def test_the_policy_is_the_databases_and_only_a_setting_that_is_given_changes_it(start):
+    service = start(retention_days=365)
+    service.gateway.stop_tasks()
+    service.built(service.worker())
+    age(service, 100 * DAY)
+    assert kept_by(service, embedded=True) == kept_by(service, retention_bytes=1 << 40) == 1
+    assert kept_by(service, retention_days=99) == 0
+
+
+def test_the_embedded_service_removes_nothing_under_a_policy_that_is_unknown_or_anothers(start, tmp_path):
+    service = start(store_url=str(tmp_path / "elsewhere"))
+    service.gateway.stop_tasks()
+    service.built(service.worker())
+    age(service, 100 * DAY)
+    assert kept_by(service, embedded=True) == 1
+    service.execute(service_table.update().values(policy=None))
+    assert kept_by(service, embedded=True, retention_bytes=1) == 1
+    assert kept_by(service) == 0
+
+
+@on_both_databases
+def test_a_pinned_job_and_its_bundle_outlast_retention(service, worker):
+    job = service.built(worker)
+    route, waiting = f"/v1/jobs/{job['id']}", service.submit(cache=False)
+    refused(service.post(f"/v1/jobs/{waiting['id']}/pin"), 409, "no_artifact")
+    assert ok(service.post(f"{route}/pin"))["pinned_by"] == "local"
+    age(service, 100 * DAY)
+    clean(service, retention_bytes=0)
+    assert stored(service, job["artifact"]["sha256"])
+    assert ok(service.post(f"{route}/unpin"))["finished_at"] == job["finished_at"]
+    clean(service)
+    assert not stored(service, job["artifact"]["sha256"])
+    refused(service.get(route), 404, "not_found")
+
+
+@on_both_stores
+def test_a_purged_bundle_is_gone_for_all_who_shared_it_and_never_reused(service, worker):
+    job = service.submit()
+    ok(worker.succeed(worker.claim(), b"bad bundle"))
+    route, hit = f"/v1/jobs/{job['id']}", f"/v1/jobs/{service.submit()['id']}"
+    ok(service.post(f"{hit}/pin"))
+    refused(service.post(f"{route}/purge"), 409, "pinned")
+    ok(service.post(f"{hit}/unpin"))
+    assert ok(service.post(f"{route}/purge"))["purged_by"] == ok(service.get(hit))["events"][-1]["actor"] == "local"
+    assert not stored(service, sha256(b"bad bundle"))
+    refused(service.get(f"{hit}/artifact"), 410, "artifact_gone")
+    service.upload(b"bad bundle")
+    refused(service.post(f"{hit}/pin"), 410, "artifact_gone")
+    assert ok(service.post(f"{route}/retry"))["state"] == "queued"
+
+
 def test_the_gateway_cleans_up_by_itself(start, settings):
-    service = start(retention_bytes=0, retention_grace_seconds=0.1)
+    service = start(retention_bytes=0, retention_grace_seconds=0.1, lease_seconds=0.4)
     abandoned, active = (settings.home / "blobs" / "incoming" / name for name in ("abandoned", "active"))
     abandoned.touch()
     active.touch()

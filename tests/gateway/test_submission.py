@@ -1,8 +1,11 @@
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urljoin
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 
@@ -11,6 +14,7 @@ from enginesmith_shared.formats.onnx_files import save_onnx
 from enginesmith_shared.formats.ranges import Range
 from tests.gateway.harness import ok, on_both_databases, on_both_stores, refused
 from tests.support.models import parse_model, point_inputs, prepare_points
+from tests.support.servers import frozen
 
 
 @pytest.fixture(scope="module")
@@ -167,17 +171,57 @@ def test_the_limits_refuse_and_name_their_setting(start, tmp_path):
     service.submit(cache=False)
 
 
-def test_an_npz_too_large_to_load_leaves_the_stamp_to_speak(service, worker, monkeypatch):
-    monkeypatch.setattr(check, "_LOADED_NPZ_BYTES", 0)
-    assert service.submit()["inputs"][0]["dims"][0]["max"] == 64
+def test_a_request_of_countless_values_is_refused_before_it_is_parsed(service, worker):
+    request = service.request_for()
+    for extra in (dict.fromkeys(map(str, range(30_000)), 0), {"keep_fp32": ["a"] * 30_000}, {"name": [[]] * 30_000}):
+        assert "25,000 values" in refused(service.post("/v1/jobs", json=request | extra), 413, "too_large")["detail"]
+    for extra in ({"k" * 10_001: 0}, {"target": "t" * 10_001}, {"external_data": {"w" * 10_001: request["onnx"]}}):
+        assert (
+            "10,000 characters" in refused(service.post("/v1/jobs", json=request | extra), 413, "too_large")["detail"]
+        )
+    for patterns in (["a"] * 1001, ["a" * 1001]):
+        refused(service.post("/v1/jobs", json=request | {"keep_fp32": patterns}), 422, "invalid_input")
+    assert ok(service.get("/v1/jobs"))["jobs"] == []
+
+
+def test_a_graph_with_a_cycle_is_refused(service, worker):
+    imports = 'opset_import: ["": 20, "f": 1]'
+    calling = f'y = f.F(x) }} <domain: "f", {imports}> F (x) => (y) {{'
+    loop = "a = Add(x, y)\n y = Relu(a)"
+    for nodes in (loop, f"{calling} {loop}", f"{calling} y = f.F(x)"):
+        text = f"<ir_version: 10, {imports}> g (float[4] x) => (float[4] y) {{ {nodes} }}"
+        graph = onnx.parser.parse_model(text).SerializeToString()
+        for answer in (
+            service.post("/v1/jobs", json={"target": "cpu", "onnx": service.upload(graph)}),
+            service.post("/v1/support", params={"target": "rtx"}, content=graph),
+        ):
+            assert "cycle" in refused(answer, 422, "invalid_input")["detail"]
+
+
+def test_location_keeps_a_prefix_that_a_proxy_took_off(start):
+    service = start(own_token="own")
+    service.caller("someone")
+    request, proxied = service.request_for(wait_for_worker=True), {"X-Forwarded-For": "192.0.2.7"}
+    first = service.post("/v1/jobs", json=request, headers=proxied)
+    retry = f"/v1/jobs/{service.cancel(ok(first))['id']}/retry"
+    for path, answer in (("/v1/jobs", first), (retry, service.post(retry, headers=proxied))):
+        assert urljoin(f"/team/builds{path}", answer.headers["location"]) == f"/team/builds/v1/jobs/{ok(answer)['id']}"
 
 
 def test_a_reader_that_hangs_costs_a_job_only_its_estimate(service, worker, monkeypatch):
+    service.submit()
     with monkeypatch.context() as patch:
         patch.setattr(reader_process, "ANSWER_SECONDS", 0.1)
         os.kill(reader_process.reader_process.start().pid, signal.SIGSTOP)
         assert service.submit(cache=False)["inputs"] == []
-    assert service.submit(cache=False)["inputs"]
+    monkeypatch.setattr(reader_process, "ANSWER_SECONDS", 3)
+    with ThreadPoolExecutor(1) as pool:
+        with frozen(
+            reader_process.reader_process.start()
+        ):  # the next one is slow to load, which is not the model's time
+            job = pool.submit(service.submit, cache=False)
+            time.sleep(3.2)
+        assert job.result()["inputs"]
 
 
 def test_a_finished_job_can_be_retried(service, worker):

@@ -80,7 +80,7 @@ class RealSite(Site):
         self.target, self.gpu = target, gpu
 
     def bundle(self, model):
-        from enginesmith_worker.jobs.build.bundle import build_bundle
+        from tests.support.packing import build_bundle
 
         output = next(self.paths)
         if model.signature.capacities:

@@ -1,5 +1,7 @@
 """Runs that take and give GPU memory, state that stays there, and capacities. Those on `site` also run on hardware."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -160,6 +162,7 @@ def test_state_that_is_updated_in_place_is_right_and_survives_a_failure(stand_in
     stand_in.machine.fail["cuStreamSynchronize"] = "CUDA_ERROR_ILLEGAL_ADDRESS"
     with pytest.raises(ExecutionError, match="ILLEGAL_ADDRESS"):
         state.run([100, 100])
+    gc.collect()  # the failed run's buffers lie in its traceback's cycle, and its work is still queued
     state.run([1, 2])
     assert state.arrays()["sum"].tolist() == [2, 4]
 

@@ -19,12 +19,14 @@ from tests.gpu.stand_in.context import IExecutionContext
 from tests.support.tools import WHEELS, need, need_wheels
 
 real_rtx = pytest.importorskip("tensorrt_rtx")
-full_releases = pytest.mark.parametrize("release", [name for name in WHEELS if "lean" not in name])
+RELEASES = [name for name in WHEELS if name[0].isdigit()]
+full_releases = pytest.mark.parametrize("release", [name for name in RELEASES if "lean" not in name])
 RTX_ONLY = {
     "ComputeCapability", "CudaGraphStrategy", "DynamicShapesKernelSpecializationStrategy",
     "IBuilderConfig.num_compute_capabilities", "IBuilderConfig.set_compute_capability",
-    "ICudaEngine.create_runtime_config",
+    "ICudaEngine.create_runtime_config", "Builder.build_serialized_network_to_stream", "IStreamWriter",
 }  # fmt: skip
+RELEASE_10_ONLY = {"BuilderFlag.FP16", "BuilderFlag.OBEY_PRECISION_CONSTRAINTS", "ILayer.precision"}
 # Those that are reached by a name that is computed, or that TensorRT calls.
 INDIRECT = {
     "Builder.__init__", "Runtime.__init__", "OnnxParser.__init__", "ILogger.log", "IProfiler.report_layer_time",
@@ -57,7 +59,7 @@ def over(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("release", WHEELS)
+@pytest.mark.parametrize("release", RELEASES)
 def test_an_engine_and_the_doctor_say_that_cuda_cannot_start(over, release):
     """The lean runtime is the real one, and crashes if it is given a plan after it has failed to start."""
     found = over(release)
@@ -80,6 +82,8 @@ def test_every_name_that_we_use_exists_with_the_types_that_it_has_in_rtx(over, r
     """The builder's calls are made for real on TensorRT for RTX, so an equal signature takes them too."""
     theirs, rtx, names = over(release)["surface"], surface(real_rtx), used() | INDIRECT
     assert len(names) > 80 and {"IBuilderConfig.set_timing_cache", "ITensor.is_shape_tensor"} <= names
+    assert (set(theirs) >= RELEASE_10_ONLY) if release.startswith("10.") else "BuilderFlag.FP16" not in theirs
+    names -= RELEASE_10_ONLY
     assert not names - set(rtx)
     names = {name for name in names if RTX_ONLY.isdisjoint([name, name.partition(".")[0]])}
     assert not names - set(theirs)

@@ -4,18 +4,19 @@ import numpy as np
 import pytest
 
 from enginesmith import Engine, verify
+from enginesmith_runtime.runner import RunnerSettings
 from enginesmith_runtime.trt.plan import Plan
 from enginesmith_shared.errors import ExecutionError
 from enginesmith_shared.formats.graph_signature import resolve_model
 from enginesmith_shared.formats.onnx_files import load_onnx
 from enginesmith_shared.options import BuildOptions
-from enginesmith_worker.jobs.build.bundle import build_bundle
 from enginesmith_worker.jobs.build.request import BuildRequest
 from tests.gpu.models import doubling_from_empty, echoing, mixed_types, three_bands
 from tests.gpu.sites import RealSite
 from tests.gpu.stand_in.network import Network
 from tests.runtime.bundles import counting, decoding, filtering, reshaping, scaling
 from tests.support.models import point_inputs, prepare_points
+from tests.support.packing import build_bundle
 
 real_trt = pytest.importorskip("tensorrt_rtx")
 on_rtx = pytest.mark.parametrize("stand_in", ["rtx"], indirect=True)
@@ -82,4 +83,4 @@ def test_the_scenarios_models_build_for_real(tmp_path, model):
 def test_the_real_runtimes_refusal_of_a_plan_carries_its_logged_cause(tmp_path):
     (tmp_path / "model.engine").write_bytes(b"not a plan" * 20)
     with pytest.raises(ExecutionError, match=r"TensorRT for RTX .* could not load the engine: .*Serialization"):
-        Plan("rtx", tmp_path / "model.engine")
+        Plan(tmp_path / "model.engine", RunnerSettings("rtx", gpu=0, threads=None, cuda_graphs=False))

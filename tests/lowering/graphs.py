@@ -234,6 +234,14 @@ GRAPHS = {
     "a slice by a count": masked("n = Shape<end=1>(kept) y = Slice(x, axis, n, axis)"),
     "a mask, then a sort": masked("n = Shape<end=1>(kept) v, i = TopK<axis=0>(kept, n) y = Add(v, kept)"),
     "a mask, then at most five": masked("n = Shape<end=1>(kept) k = Min(n, five) y, i = TopK<axis=0>(kept, k)"),
+    "a mask, then the best five in a fixed shape, twice": masked(
+        """n = Shape<end=1>(kept) k = Min(n, five) best, i = TopK<axis=0>(kept, k) a = Reshape(best, fifteen)
+        worst, j = TopK<axis=0, largest=0>(kept, k) b = Reshape(worst, fifteen) y = Sub(a, b)""",
+        "float[15] y",
+        constants={"fifteen": i64([15])},
+        values={"x": (1, 9)},
+        least=5,
+    ),
     "a mask, then a node with no rule": masked("y = Trilu(kept)", is_cut=True),
     "places in a small fixed input": Graph(
         "data_dependent_sizes",

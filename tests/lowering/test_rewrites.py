@@ -16,6 +16,7 @@ from enginesmith_shared.formats.graph_signature import declared_shape, output_sp
 from enginesmith_shared.formats.ranges import Range
 from enginesmith_shared.formats.signature import InputSpec, Signature
 from enginesmith_shared.formats.stamp import Stamp, write_stamp
+from enginesmith_shared.graph.walk import KEEP_KEY
 from enginesmith_shared.rewrites import lowering
 from enginesmith_shared.rewrites.lowering import lower
 from enginesmith_shared.targets import Target
@@ -86,6 +87,26 @@ def test_it_gives_what_onnx_runtime_gives(name):
 def test_a_target_that_has_the_operator_keeps_it(name):
     model, signature = load(GRAPHS[name])
     assert GRAPHS[name].rewrite not in lower(model, Target("cpu"), "fp32", signature).rewrites
+
+
+@pytest.mark.parametrize("name", [name for name, graph in GRAPHS.items() if graph.rewrite == "data_dependent_sizes"])
+def test_tensorrt_is_given_no_cast_twice(name):
+    model, signature = load(GRAPHS[name])
+    lower(model, Target("rtx"), "fp32", signature)
+    casts = [
+        (node.inputs[0], node.attributes.get_int("to"), KEEP_KEY in node.metadata_props)
+        for node in model.graph
+        if node.op_type == "Cast"
+    ]
+    assert len(casts) == len(set(casts))
+
+
+def test_a_node_that_stays_in_fp32_is_not_merged_into_one_that_may_not():
+    model = parse_model("g (float[8] x) => (float[8] y) { a = Exp(x) b = Exp(x) c = Add(a, b) y = Softmax(c) }")
+    model.graph[1].metadata_props[KEEP_KEY] = "1"
+    assert lower(model, Target("rtx")).rewrites
+    twins = [node for node in model.graph if node.op_type == "Exp"]
+    assert [(KEEP_KEY in node.metadata_props, len(node.attributes)) for node in twins] == [(False, 0), (True, 0)]
 
 
 def build_for_rtx(name, folder):

@@ -1,9 +1,13 @@
 """The checkpoint's backbone is laid out for timm. This loads it into transformers' own ResNet, which needs no timm."""
 
+import importlib.util
 import re
+from pathlib import Path
 
+import numpy as np
 import torch
 from huggingface_hub import hf_hub_download
+from PIL import Image
 from safetensors.torch import load_file
 from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
 
@@ -29,4 +33,7 @@ def get_model():
 
 
 def get_fwd_args():
-    return (torch.randn(1, 3, 240, 320),)
+    photograph = Path(importlib.util.find_spec("skimage").origin).with_name("data") / "coffee.png"
+    pixels = np.asarray(Image.open(photograph).convert("RGB").resize((320, 240))) / 255
+    pixels = (pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    return (torch.tensor(pixels, dtype=torch.float32).permute(2, 0, 1)[None].contiguous(),)

@@ -13,15 +13,16 @@ from pathlib import Path
 
 FOLDER = Path(sys.prefix) / "model-libraries"
 PACKAGES = ["timm", "torch_geometric", "diffusers", "pillow", "pyparsing", "scipy", "xxhash"]
+PACKAGES += ["scikit-image"]  # for its photographs
 PACKAGES += ["importlib_metadata", "zipp"]
 TORCHVISION = "torchvision=0.28.0=cpu_py311*"
 
 
 def environment():
     site, conda_prefix = FOLDER / "site", FOLDER / "conda"
-    if not site.exists():
+    if missing := [name for name in PACKAGES if not any(site.glob(f"{name.replace('-', '_')}-*.dist-info"))]:
         subprocess.run(
-            [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, *PACKAGES], check=True
+            [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, *missing], check=True
         )
     conda = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
     if conda and not importlib.util.find_spec("torchvision") and not conda_prefix.exists():

@@ -64,4 +64,4 @@ def test_the_result_is_the_published_one(name, tmp_path):
     else:
         print(*prepared.notices, *prepared.skipped, sep="\n")
         results = [outcome(prepared, "cpu", "fp32"), outcome(prepared, "rtx", "fp16")]
-    assert results == [each.replace("not run", "right") for each in published()[name]]
+    assert results == published()[name]

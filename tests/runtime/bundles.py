@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from enginesmith_shared.formats.bundle import write_bundle
 from enginesmith_shared.formats.graph_signature import declared_shape, dtype_name, output_spec
 from enginesmith_shared.formats.manifest import BuiltBy, Manifest
 from enginesmith_shared.formats.onnx_files import save_onnx
 from enginesmith_shared.formats.ranges import Range, Relation, ValueRange
 from enginesmith_shared.formats.signature import Capacity, Check, InputSpec, OutputSpec, Signature, StateLink
 from tests.support.models import parse_model
+from tests.support.packing import write_bundle
 
 
 @dataclass

@@ -72,3 +72,35 @@ def test_a_flip_with_a_clear_margin_is_wrong(kind):
 @pytest.mark.parametrize("kind", ["top-k", "sort", "nms"])
 def test_rows_that_do_not_tie_keep_their_order(kind):
     assert not judge(kind, "fp16", {5: scores()[15], 15: scores()[5]}).passed
+
+
+@pytest.mark.parametrize("sorts", [1, 2, 3, 4])
+def test_equal_scores_may_change_places_however_often_they_are_sorted(sorts):
+    steps = [f"s{n + 1}, i{n} = TopK(s{n}, k) y{n + 1} = Gather(y{n}, i{n})" for n in range(sorts)]
+    rows = np.float32(np.random.default_rng(0).random((6, 4)))
+    text = f"g (float[6] x) => (float[?, 4] y{sorts}) {{ s0 = Mul(x, x) {' '.join(steps)} }}"
+    model = parse_model(text, y0=rows, k=np.array([5]))
+    signature = Signature(inputs=(), outputs=tuple(map(output_spec, model.graph.outputs)), profiles=({},))
+    inputs, name = {"x": np.float32([9, 8, 7, 7, 5, 1])}, f"y{sorts}"
+    expected = open_graph(model.clone()).run(inputs, 0)
+    find_ties = TieFinder(model, signature).for_inputs(inputs, expected)
+
+    def passes(order):
+        return Scorer("fp32", [expected]).score(expected, {name: rows[order]}, find_ties)[0].passed
+
+    assert passes([0, 1, 3, 2, 4])
+    assert not passes([0, 2, 1, 3, 4])
+
+
+@pytest.mark.parametrize("at_threshold", [20, 30, 40])
+def test_neighbours_may_change_places_though_an_earlier_tie_changes_how_many_are_sorted(at_threshold):
+    text = """g (float[?] x) => (int64[?] y) { s = Mul(x, one) m = Greater(s, least) t = Compress(s, m)
+        n = Shape(t) v, y = TopK(t, n) }"""
+    model = parse_model(text, one=np.float32(1), least=np.float32(1))
+    signature = Signature(inputs=(), outputs=tuple(map(output_spec, model.graph.outputs)), profiles=({},))
+    x = np.float32([*1.24 / 1.001 ** np.arange(150), *[0.9999] * at_threshold])
+    expected = {"y": np.arange(150)}
+    ties = TieFinder(model, signature).for_inputs({"x": x}, expected)
+    for row in range(149):
+        swapped = {"y": np.r_[:row, row + 1, row, row + 2 : 150]}
+        assert Scorer("fp16", [expected]).score(expected, swapped, ties)[0].passed, row

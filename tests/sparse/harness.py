@@ -14,8 +14,8 @@ from enginesmith_shared.formats.onnx_files import load_onnx, save_onnx
 from enginesmith_shared.options import BuildOptions
 from enginesmith_shared.rewrites.lowering import lower
 from enginesmith_shared.targets import Target
-from enginesmith_worker.jobs.build.bundle import build_bundle
 from enginesmith_worker.jobs.build.request import BuildRequest
+from tests.support.packing import build_bundle
 
 spconv = pytest.importorskip("spconv.pytorch")
 

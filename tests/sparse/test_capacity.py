@@ -54,12 +54,22 @@ def test_a_frame_that_overflows_runs_again_with_more_room(bounded):
 
 def test_beyond_the_ceiling_there_is_an_error_or_a_partial_result(bounded):
     whole = bounded.sessions["cpu"].run(*lattice(4))["output_0"]
+    assert "--max-rows does not limit a cpu engine" in bounded.lowered["cpu"].notices[0]
     with pytest.raises(CapacityExceededError, match=r"(?s)down produced 4096 voxels, .* for 3000.*--max-rows"):
         bounded.sessions["tensorrt"].run(*lattice(4))
     outputs, truncated = bounded.sessions["tensorrt"].run_partial(*lattice(4))
     kept = outputs["output_0"].any(1)
     assert truncated and kept.sum() == 3000
     np.testing.assert_allclose(outputs["output_0"], whole * kept, atol=1e-5)
+
+
+def test_the_default_ceiling_has_room_for_lone_voxels_beside_a_frame(tmp_path):
+    net = Net(lambda net, voxels: net.down(voxels).features, (99, 99, 99), down=spconv.SparseConv3d(4, 2, 3, 2, 1))
+    forms = Forms(tmp_path, net, [lattice(1)], ("0:0=500..680@N", "1:0=500..680@N"), probe_seconds=1e-3)
+    features, coords = frame(150, (80, 80, 80))
+    forms.assert_match_spconv(
+        *map(np.concatenate, zip(lattice(1), (features, coords + np.int32([0, 9, 9, 9])), strict=True))
+    )
 
 
 def test_the_worst_case_cannot_overflow_and_the_range_does_not_inflate_the_tuned_size(bounded, tmp_path):

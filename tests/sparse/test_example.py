@@ -28,7 +28,7 @@ def prepared(tmp_path_factory):
     (folder / "examples").symlink_to(MODEL.parents[1])
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ENGINESMITH_HOME", str(folder / "home"))
-        printed = follow("sparse.md", folder)
+        printed = follow("detectors.md", folder)
     return SimpleNamespace(onnx=folder / "build/lidar.onnx", build=folder / "build", printed=printed)
 
 
@@ -48,7 +48,7 @@ def snow(count):
 
 def test_the_manuals_steps_end_with_a_picture_of_the_cars(prepared):
     last = prepared.printed.splitlines()[-1]
-    assert "PASSED" in prepared.printed and last in (MODEL.parents[2] / "docs/sparse.md").read_text()
+    assert "PASSED" in prepared.printed and last in (MODEL.parents[2] / "docs/detectors.md").read_text()
     shapes = ElementTree.parse(prepared.build / "street.svg").iter()
     assert f" {sum(each.get('stroke') == 'crimson' for each in shapes)} boxes" in last
 
@@ -66,7 +66,8 @@ def test_it_builds_for_rtx_in_fp16_and_takes_snow(prepared, tmp_path):
             assert_finds_pytorchs_boxes(engine, frame, 0.05)
         manifest = engine.manifest
     assert not any("wait for each count" in notice for notice in manifest.notices)
-    assert manifest.precision_report.low_precision_weight_share > 0.9
+    kept = {node.op_type for node in manifest.precision_report.kept_fp32}
+    assert kept.isdisjoint({"Conv", "Gemm", "MatMul"})  # every layer is fp16, and the boxes' geometry is not
     plan = manifest.memory_plan.max
     assert 1 / 1.5 < (plan.activations - plan.io + plan.scratch) / manifest.builder_memory.activations < 1.5
 

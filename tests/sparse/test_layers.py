@@ -200,7 +200,9 @@ def test_pools_and_misaligned_sums_match_their_dense_forms(tmp_path):
     dense = spconv.SparseConvTensor(*map(torch.from_numpy, (np.c_[features, coords[:, 0] * 0 + 1], coords)), SHAPE, 3)
     sums = nn.functional.avg_pool3d(dense.dense(), 3, 2, 1).numpy()
     samples = [features[coords[:, 0] == sample] for sample in (0, 1)]
-    for outputs in Forms(tmp_path, net, [frame(99, batch=3)], ["0:0=1..200@N", "1:0=1..200@N"]).run(features, coords):
+    forms = Forms(tmp_path, net, [frame(99, batch=3)], ["0:0=1..200@N", "1:0=1..200@N"])
+    assert "average gives only its first channel's mean" in " ".join(forms.result.notices)
+    for outputs in forms.run(features, coords):
         mean, low, added, largest, average = outputs.values()
         np.testing.assert_allclose(mean, sums[:, :4] / np.maximum(sums[:, 4:], 1e-9), atol=1e-5)
         np.testing.assert_allclose(added, mean + low, atol=1e-5)
@@ -218,7 +220,8 @@ class FromOffsets(nn.Module):
     def forward(self, features, cells, offsets):
         sample = torch.arange(len(offsets) - 1).repeat_interleave(offsets.diff())
         coords, extent = torch.cat([sample[:, None], cells], 1).int(), (cells.amax(0) + 1).clamp(min=2).tolist()
-        return self.down(spconv.SparseConvTensor(features, coords, extent, offsets.shape[0] - 1))
+        low = self.down(spconv.SparseConvTensor(features, coords, extent, offsets.shape[0] - 1))
+        return low, spconv.SparseConvTensor(low.features, low.indices, (10, 10, 15), low.batch_size).dense()
 
 
 def test_samples_may_come_as_offsets_and_the_grid_from_the_data(tmp_path):
@@ -235,6 +238,15 @@ def test_samples_may_come_as_offsets_and_the_grid_from_the_data(tmp_path):
     assert "has 31 cells, and may have 30" in forms.errors(InvalidValueError, *arrays(200, 2, (4, 4, 31)))
     features, cells, offsets = arrays(50, 2)
     assert "do not add up" in forms.errors(InvalidValueError, features, cells, offsets - [0, 0, 1])
+
+
+def test_dense_needs_a_fixed_grid(tmp_path):
+    def body(net, voxels):
+        extent = (voxels.indices[:, 1:].amax(0) + 1).tolist()
+        return spconv.SparseConvTensor(voxels.features, voxels.indices, extent, 1).dense()
+
+    with pytest.raises(ExportError, match="with a fixed spatial_shape"):
+        prepare_module(tmp_path, Net(body), [frame(20)], ())
 
 
 class Pillars(nn.Module):

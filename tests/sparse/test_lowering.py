@@ -12,6 +12,8 @@ from torch.nn import functional
 
 from enginesmith.export.spconv.capacity import reach_of, reached_cells
 from enginesmith_shared.errors import FormatVersionError, InputError
+from enginesmith_shared.graph.decisions import find_decisions
+from enginesmith_shared.graph.inference import infer
 from enginesmith_shared.graph.writer import INT32, INT64, Tensor, Writer
 from enginesmith_shared.rewrites.lowering import lower
 from enginesmith_shared.sparse import lookup
@@ -70,6 +72,9 @@ class Graph:
             if form != "functions":
                 lower(copy, Target(form))
                 assert not copy.functions and {node.domain for node in copy.graph} == {""}
+            if form == "cpu":  # or ties would be sought in its index arithmetic
+                infer(copy)
+                assert not find_decisions(copy.graph)
             yield run(copy, self.feeds)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from enginesmith_shared.errors import ExecutionError, InvalidValueError
+from enginesmith_shared.errors import InvalidValueError
 from tests.sparse.harness import Forms, Net, build, frame, spconv
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
@@ -101,13 +101,14 @@ def test_tensorrt_builds_every_protected_use(uses, tmp_path):
     assert build(uses.result, tmp_path, "rtx").exists()
 
 
-def test_reading_past_the_real_rows_is_an_error(tmp_path):
-    forms = Forms(tmp_path, after_down(lambda rows, indices: rows[7]), [frame(30)], ["0:0=7..40@N", "1:0=7..40@N"])
-    block = np.int32([(0, 0, 0, x) for x in range(7)])
-    with pytest.raises(InvalidValueError, match="reads 8 of the rows after layer down, and this frame has 4"):
-        forms.sessions["tensorrt"].run(np.ones((7, 4), np.float32), block)
-    with pytest.raises(ExecutionError, match="out of data bounds"):
-        forms.sessions["cpu"].run(np.ones((7, 4), np.float32), block)
+def test_reading_past_the_real_rows_is_the_same_error_on_every_target(tmp_path):
+    net = after_down(lambda rows, indices: (rows[4], rows[torch.tensor([0, -6])], rows[:, 0].topk(7).values))
+    forms = Forms(tmp_path, net, [frame(30)], ["0:0=7..40@N", "1:0=7..40@N"])
+    forms.assert_match_spconv(*frame(30))
+    for voxels, reads, has in ((7, 5, 4), (9, 6, 5), (11, 7, 6)):
+        line = np.int32([(0, 0, 0, x) for x in range(voxels)])
+        message = forms.errors(InvalidValueError, np.ones((voxels, 4), np.float32), line)
+        assert f"reads {reads} of the rows after layer down, and this frame has {has}" in message
 
 
 def test_statistics_of_an_empty_frame_are_zero(tmp_path):

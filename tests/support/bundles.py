@@ -4,13 +4,13 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from enginesmith_shared.formats.bundle import write_bundle
 from enginesmith_shared.formats.captures import CaptureReport, Captures, LayerTime, SampleRun, write_captures
 from enginesmith_shared.formats.graph_signature import resolve_model
 from enginesmith_shared.formats.manifest import CAPTURES, BuiltBy, Manifest
 from enginesmith_shared.formats.npz import digest_arrays
 from enginesmith_shared.formats.onnx_files import load_onnx
 from enginesmith_shared.system.timing import Latency
+from tests.support.packing import write_bundle
 
 
 def bundle_for(

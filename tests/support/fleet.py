@@ -15,7 +15,7 @@ import signal
 import subprocess
 import sys
 import zlib
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -62,6 +62,20 @@ def scripted_model(folder, *, padding=0, **script):
 def restore_ctrl_c():
     """For `preexec_fn`. A suite that is started in the background ignores SIGINT, and its children would too."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@contextmanager
+def full_disk(*pids, room=8 << 20):
+    """No file of these processes can grow past `room` bytes, which fails a write as a full disk does."""
+    processes = [psutil.Process(pid) for pid in pids]
+    for process in processes:
+        process.rlimit(psutil.RLIMIT_FSIZE, (room, psutil.RLIM_INFINITY))
+    try:
+        yield
+    finally:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.rlimit(psutil.RLIMIT_FSIZE, (psutil.RLIM_INFINITY, psutil.RLIM_INFINITY))
 
 
 def is_alive(pid):

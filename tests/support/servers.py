@@ -8,6 +8,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 from tests.support.tools import IS_ROOT, need
@@ -27,6 +28,15 @@ def wait_until(condition, what, seconds=90):
             raise TimeoutError(f"gave up waiting for {what}")
         time.sleep(0.05)
     return value
+
+
+@contextmanager
+def frozen(process):
+    process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
 
 
 def accepts_connections(port):

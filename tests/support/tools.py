@@ -19,6 +19,8 @@ NEEDED = {
     "initdb": ("postgresql", "postgresql"),
     "minio": ("minio-server", None),
     "docker-compose": ("docker-compose", None),
+    "nginx": ("nginx", "nginx-light"),
+    "openssl": ("openssl", "openssl"),
     "actionlint": ("actionlint", None),
     "cmake": ("cmake", "cmake"),
     "c++": (None, "g++"),
@@ -38,6 +40,7 @@ WHEELS = {
     "10.3": ["tensorrt-cu12-bindings==10.3.0"],
     "10.16": ["tensorrt-cu12-bindings==10.16.1.11"],
     "11.4": ["tensorrt-cu12-bindings==11.4.0.106"],
+    "triton": ["nvidia-pytriton==0.7.0", "tritonclient==2.73.0", "numpy==1.26.4"],  # a real Triton, which needs NumPy 1
     "11.4-lean": ["tensorrt-lean-cu13-bindings==11.4.0.106", "tensorrt-lean-cu13-libs==11.4.0.106"],
 }
 
@@ -48,7 +51,7 @@ def _wheel_folder(name):
 
 def need_wheels(name):
     folder = _wheel_folder(name)
-    return folder if folder.exists() else pytest.skip(f"TensorRT {name} is not installed; `make tools` gets it")
+    return folder if folder.exists() else pytest.skip(f"the wheels for {name} are not installed; `make tools` gets it")
 
 
 def _install_wheels():
@@ -66,7 +69,7 @@ def _install_wheels():
 def find(name):
     if "/" in name:
         return PREFIX / name if (PREFIX / name).exists() else None
-    folders = [PREFIX / "bin", *sorted(Path("/usr/lib/postgresql").glob("*/bin"))]
+    folders = [PREFIX / "bin", PREFIX / "sbin", "/usr/sbin", *sorted(Path("/usr/lib/postgresql").glob("*/bin"))]
     if name != "python3.10":  # on PATH, that is often a version manager's shim that does not run
         folders.append(os.environ.get("PATH", ""))
     found = shutil.which(name, path=os.pathsep.join(map(str, folders)))

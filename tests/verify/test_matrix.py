@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 import yaml
 
-from enginesmith import InputError
+from enginesmith import InputError, verify
+from enginesmith.matrix import summary
+from enginesmith.matrix.cells import Cell, contests, exit_code
 from enginesmith.matrix.config import read_config
 from enginesmith_shared.formats.onnx_files import save_onnx
-from tests.support.models import parse_model
+from tests.support.bundles import bundle_for
+from tests.support.models import parse_model, prepare_points
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 CONFIG = """\
@@ -29,6 +32,11 @@ file = "my models/net.py"
 
 
 @pytest.fixture
+def files(tmp_path):
+    return prepare_points(tmp_path)
+
+
+@pytest.fixture
 def config(tmp_path):
     (tmp_path / "my models").mkdir()
     (tmp_path / "my models/net.py").touch()
@@ -43,7 +51,7 @@ def test_the_file_as_people_save_it(config, encoding, newline):
     assert matrix.output == config.with_name("build")
 
     def builds(model):
-        return [(each.target, each.precision) for each in model.builds]
+        return [each.group for each in model.candidates]
 
     assert [(model.name, model.file, builds(model), model.options.max_regression) for model in matrix.models] == [
         ("détecteur", config.parent / "my models/net.py", [("cpu", "fp32"), ("sm_86", "fp32")], 5),
@@ -114,6 +122,7 @@ def test_a_matrix_runs_to_one_table_past_its_failures(cli, tmp_path, monkeypatch
     builds = json.loads(again.stdout)["builds"]
     assert [(each["job"]["cached"], each["verify"]["passed"]) for each in builds] == [(True, True)] * 2
     assert all(Path(each["bundle"]).with_suffix(".html").exists() for each in builds)
+    assert "<circle" in Path(json.loads(again.stdout)["fastest"][0]["plot"]).read_text()
 
 
 def test_a_refused_export_keeps_its_code_and_no_local_file_shadows_a_library(cli, tmp_path, monkeypatch):
@@ -129,3 +138,75 @@ def test_a_refused_export_keeps_its_code_and_no_local_file_shadows_a_library(cli
     monkeypatch.chdir(tmp_path / "work")
     done = cli("build", tmp_path / "enginesmith.toml", "--json")
     assert (done.returncode, json.loads(done.stdout)["builds"][0]["error"]["code"]) == (2, "export_refused")
+
+
+def candidates(config, text):
+    config.write_text(f'{text}\n[[models]]\nfile = "my models/net.py"')
+    return read_config(config).models[0].candidates
+
+
+@pytest.mark.parametrize(
+    ("text", "stems"),
+    [
+        ("precision = ['fp32', 'FP16']\nio_precision = 'fp16'", ["sm_87.fp32", "sm_87.fp16"]),
+        (
+            "precision = ['fp16', 'int8', 'fp8']\ncalibration = ['mse', 'max']",
+            ["sm_87.fp16", "sm_87.int8.calibration-mse", "sm_87.int8.calibration-max"],
+        ),
+        (
+            "workspace = ['1GiB', '1024MiB', 5]\ntf32 = [true]",
+            ["sm_87.fp32.workspace-1GiB", "sm_87.fp32.workspace-5"],
+        ),
+        ("precision = 'fp16'\nkeep_fp32 = ['a', 'b']", ["sm_87.fp16"]),
+        ("calibration = 'max'", ["sm_87.fp32"]),
+    ],
+)
+def test_a_list_tries_each_value_that_applies(config, text, stems):
+    assert [each.stem for each in candidates(config, f"targets = 'orin'\n{text}")] == stems
+
+
+def test_a_candidate_that_the_target_refuses_is_left_out_with_its_reason(config):
+    assert [each.tried for each in candidates(config, "targets = 'cpu'\ntf32 = [true, false]")] == [{"tf32": False}]
+    assert "no option --tf32" in read_config(config).models[0].left_out[0].refusal
+
+
+def test_a_list_of_lists_tries_each_set_of_patterns(config):
+    found = candidates(config, "targets = 'cpu'\nprecisions = 'fp16'\nkeep_fp32 = [[], ['a/*'], ['a', '*']]")
+    assert [each.build.keep_fp32 for each in found] == [(), ("a/*",), ("a", "*")]
+    assert len({each.stem for each in found}) == 3 and not any("/" in each.stem for each in found)
+
+
+def test_an_option_that_no_precision_takes_is_left_for_the_refusal(config):
+    assert candidates(config, "targets = 'cpu'\ncalibration = 'max'")[0].build.calibration == "max"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("tf32 = []", "nothing to try"),
+        ("tf32 = [true, 'yes']", "tf32 = 'yes'"),
+        ("precision = 'fp16'\nprecisions = 'fp16'", "both 'precision' and 'precisions'"),
+        (f"workspace = {list(range(1, 200))}\ntf32 = [true, false]", "398 candidates"),
+        ("plugin = 'gone.so'", "gone.so does not exist"),
+    ],
+)
+def test_a_wrong_list_is_named(config, text, message):
+    with pytest.raises(InputError, match=message):
+        candidates(config, f"targets = 'orin'\n{text}")
+
+
+@pytest.mark.parametrize(("key", "code", "failures"), [("precision", 0, "0"), ("precisions", 1, "4")])
+def test_the_fastest_that_passes_is_named_and_only_a_tried_one_may_fail(config, files, key, code, failures):
+    config.write_text(f"targets = 'cpu'\n{key} = ['fp32', 'fp16', 'int8']\n[[models]]\nfile = 'my models/net.py'")
+    (model,) = read_config(config).models
+    cells = [Cell(model, each, config.parent) for each in model.candidates]
+    for cell, ms_per_row, scale in zip(cells, (3, 2, 1), (1, 1.001, 2), strict=True):
+        bundle = bundle_for(files, cell.bundle.name, ms_per_row=ms_per_row, scale=scale, precision=cell.precision)
+        cell.report = verify(files.reference, bundle)
+    (fastest,) = json.loads(summary.render_json(cells))["fastest"]
+    assert (exit_code(cells), fastest["options"]["precision"], fastest["p50_ms"]) == (code, "fp16", 16)
+    assert "the fastest that passes is fp16, at 16.00 ms (cpu.fp16.tgz)" in summary.render_text(cells)
+    assert ElementTree.fromstring(summary.render_junit(cells))[2].get("failures") == failures
+    page = summary.render_contest(contests(cells)[0])
+    assert (page.count("<circle"), page.count('r="4" class="failed"')) == (3, 1)
+    assert (exit_code(cells[2:]), contests(cells[2:] * 2)[0].fastest) == (1, None)

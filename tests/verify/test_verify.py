@@ -9,10 +9,10 @@ from markdown_it import MarkdownIt
 from enginesmith import InputError, verify
 from enginesmith_shared.formats.manifest import GRAPH_CHECK, PrecisionReport
 from enginesmith_shared.options import BuildOptions
-from enginesmith_worker.jobs.build.bundle import build_bundle
 from enginesmith_worker.jobs.build.request import BuildRequest
 from tests.support.bundles import bundle_for
 from tests.support.models import point_inputs, prepare_points
+from tests.support.packing import build_bundle
 
 HOSTILE = '<img src=x onerror=alert(1)> | **b** [l](http://x) "&" \x1b[31m\x00\n# ]]>'
 

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from enginesmith_runtime.ort.simulation import is_out_of_memory
+from enginesmith_runtime.ort.runner import is_out_of_memory
 from enginesmith_shared.errors import BuildError
 from enginesmith_shared.formats.onnx_outline import read_outline
 from enginesmith_shared.system.extras import require

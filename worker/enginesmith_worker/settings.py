@@ -28,11 +28,15 @@ class WorkerSettings:
     """None for the first GPU, if there is one."""
     build_seconds: float
     build_memory: int
+    hold_seconds: float
+    """How long a finished bundle is kept while the gateway cannot take it."""
     cache_bytes: int
     plugins: tuple[str, ...]
     """Modules to import before a build, which may register builders."""
     build_environment: tuple[str, ...]
     """Further variables that builds may see."""
+    foreign_bundles: bool
+    """Whether it measures bundles that this fleet did not build."""
     lock_folder: Path
     """Where the workers of one machine agree on who has a GPU."""
 
@@ -46,9 +50,11 @@ class WorkerSettings:
             "gpu": None,
             "build_seconds": environment.seconds("BUILD_SECONDS", 6 * 3600),
             "build_memory": environment.size("BUILD_MEMORY", int(psutil.virtual_memory().total * 0.9)),
+            "hold_seconds": environment.seconds("HOLD_SECONDS", 2 * 3600),
             "cache_bytes": environment.size("WORKER_CACHE", 10 << 30),
             "plugins": environment.names("PLUGINS"),
             "build_environment": environment.names("BUILD_ENV"),
+            "foreign_bundles": (environment.text("FOREIGN_BUNDLES") or "").lower() in ("1", "true", "yes"),
             "lock_folder": Path(environment.text("LOCK_DIR") or "/tmp"),
         }
         values |= {name: value for name, value in flags.items() if value is not None}

@@ -27,12 +27,14 @@ _INTERRUPTED = 130
 
 
 def print_json(value: Record | Sequence[Record]) -> None:
-    data = (
-        [each.model_dump(mode="json") for each in value]
-        if isinstance(value, Sequence)
-        else value.model_dump(mode="json")
-    )
+    data = [_fields(each) for each in value] if isinstance(value, Sequence) else _fields(value)
     terminal.result(json.dumps(data, indent=2))
+
+
+def _fields(record: Record) -> dict[str, object]:
+    """With a job's true precision, which the gateway's JSON keeps apart for the sake of older clients."""
+    fields = record.model_dump(mode="json")
+    return fields | {"precision": fields["exact_precision"]} if fields.get("exact_precision") else fields
 
 
 @contextmanager

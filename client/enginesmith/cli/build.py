@@ -18,11 +18,14 @@ def command(
 ) -> None:
     """Prepare, compile and verify every model in enginesmith.toml, for each of its targets and precisions.
 
+    A list of values for a build option tries each, and names the fastest that passes.
+
     \b
     Example:
       enginesmith build --junit build/junit.xml --markdown build/summary.md
     """
     from enginesmith.matrix import summary
+    from enginesmith.matrix.cells import exit_code
     from enginesmith.matrix.config import read_config
     from enginesmith.matrix.run import run_matrix
     from enginesmith_shared.system.files import whole_files
@@ -36,4 +39,4 @@ def command(
         for file, (_, render) in zip(staged, reports, strict=True):
             file.write_text(render(cells), encoding="utf-8")
     terminal.result(summary.render_json(cells) if json else summary.render_text(cells))
-    raise typer.Exit(summary.exit_code(cells))
+    raise typer.Exit(exit_code(cells))

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from enginesmith import terminal
+from enginesmith.cli._queueing import Cache, IgnoreMemory, Priority, Timeout, Wait, WaitForWorker
 from enginesmith.cli._service import Server, connect, print_json, wait_command
 from enginesmith.service.digests import hashing_ahead
 from enginesmith.service.option_parameters import with_option_parameters
@@ -28,16 +29,13 @@ def command(
         Path | None, typer.Option("--output", "-o", metavar="FILE.tgz", help="Where to save the bundle.")
     ] = None,
     *,
-    cache: Annotated[bool, typer.Option(help="Take the result of an identical earlier build.")] = True,
-    wait: Annotated[bool, typer.Option(help="Wait and download; without it, print the job's id and return.")] = True,
+    cache: Cache = True,
+    wait: Wait = True,
     name: Annotated[str | None, typer.Option(help="The job's name.  [default: the ONNX file's]")] = None,
-    priority: Annotated[int, typer.Option(min=0, max=9, help="9 goes first.")] = 5,
-    wait_for_worker: Annotated[
-        bool, typer.Option("--wait-for-worker", help="Queue the job even if no live worker takes its target.")
-    ] = False,
-    ignore_memory: Annotated[
-        bool, typer.Option("--ignore-memory", help="Queue the job even if its memory estimate fits no worker.")
-    ] = False,
+    priority: Priority = 5,
+    wait_for_worker: WaitForWorker = False,
+    ignore_memory: IgnoreMemory = False,
+    timeout: Timeout = None,
     server: Server = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the job as JSON.")] = False,
     **options: Any,
@@ -62,6 +60,7 @@ def command(
             priority=priority,
             wait_for_worker=wait_for_worker,
             ignore_memory=ignore_memory,
+            timeout=timeout,
             **options,
         )
     from enginesmith.service.descriptions import bundle_line, show_notices

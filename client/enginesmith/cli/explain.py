@@ -16,10 +16,12 @@ def command(
     arch_spec: Annotated[
         str | None, typer.Option(metavar="TARGET", help="The target whose graph to check.  [default: rtx]")
     ] = None,
-    precision: Annotated[str, typer.Option(help="fp16, bf16 or int8.")] = "fp16",
+    precision: Annotated[str, typer.Option(help="fp16, bf16, int8, fp8 or int4.")] = "fp16",
     keep_fp32: Annotated[
         list[str] | None, typer.Option(metavar="PATTERN", help="Nodes that you keep in fp32 already; repeatable.")
     ] = None,
+    calibration: Annotated[str, typer.Option(metavar="METHOD", help="As for compile.")] = "mse",
+    keep_sensitive: Annotated[bool, typer.Option(help="As for compile.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
 ) -> None:
     """Find the first node at which low precision departs from fp32, and the --keep-fp32 that mends it.
@@ -34,7 +36,14 @@ def command(
     from enginesmith.local.explain import explain, render
 
     found = explain(
-        onnx, npz, arch_spec=arch_spec, precision=precision, keep_fp32=keep_fp32 or (), on_stage=terminal.status
+        onnx,
+        npz,
+        arch_spec=arch_spec,
+        precision=precision,
+        keep_fp32=keep_fp32 or (),
+        calibration=calibration,
+        keep_sensitive=keep_sensitive,
+        on_stage=terminal.status,
     )
     for notice in found.notices:
         terminal.notice(notice)

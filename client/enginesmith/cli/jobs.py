@@ -2,16 +2,19 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from enginesmith import terminal
 from enginesmith.cli._service import Json, Server, connect, print_json
 
+if TYPE_CHECKING:
+    from enginesmith_shared.protocol.rest import Job
+
 app = typer.Typer(
     rich_markup_mode=None,
-    help="""List, follow, download and cancel jobs.
+    help="""List, follow, download, cancel and pin jobs.
 
     \b
     Example:
@@ -22,13 +25,16 @@ app = typer.Typer(
 
 JobId = Annotated[str, typer.Argument(metavar="ID", help="As compile and jobs list print it.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE.tgz", help="Where to save the bundle.")]
+Target = Annotated[str | None, typer.Option(help="Only jobs for this target.")]
+Search = Annotated[str | None, typer.Option(help="Only jobs with this in their name.")]
 
 
 @app.command("list")
 def list_jobs(
     state: Annotated[str | None, typer.Option(help="queued, running, succeeded, failed or cancelled.")] = None,
-    target: Annotated[str | None, typer.Option(help="Only jobs for this target.")] = None,
-    search: Annotated[str | None, typer.Option(help="Only jobs with this in their name.")] = None,
+    target: Target = None,
+    search: Search = None,
+    owner: Annotated[str | None, typer.Option(help="Only the jobs of the token with this name.")] = None,
     limit: Annotated[int, typer.Option(min=1, help="How many at most.")] = 50,
     server: Server = None,
     as_json: Json = False,
@@ -40,7 +46,7 @@ def list_jobs(
       enginesmith jobs list --state failed --target orin
     """
     with connect(server) as client:
-        jobs = client.jobs(state=state, target=target, search=search, limit=limit)
+        jobs = client.jobs(state=state, target=target, search=search, owner=owner, limit=limit)
     from enginesmith.service.descriptions import job_table
 
     if as_json:
@@ -61,12 +67,13 @@ def show(job_id: JobId, server: Server = None, as_json: Json = False) -> None:
     """
     with connect(server) as client:
         job = client.job(job_id)
+        waiting = None if as_json else client.waiting(job)
     from enginesmith.service.descriptions import job_details
 
     if as_json:
         print_json(job)
     else:
-        terminal.result(job_details(job))
+        terminal.result(job_details(job, waiting))
 
 
 @app.command()
@@ -136,16 +143,73 @@ def download(job_id: JobId, output: Output = None, server: Server = None, as_jso
 
 
 @app.command()
-def cancel(job_id: JobId, server: Server = None, as_json: Json = False) -> None:
-    """Cancel a job. A build that other jobs share goes on for them.
+def cancel(
+    job_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="As compile and jobs list print it.")] = None,
+    every: Annotated[bool, typer.Option("--all", help="All of your unfinished jobs that match the filters.")] = False,
+    state: Annotated[str | None, typer.Option(help="Only queued, or only running jobs.")] = None,
+    target: Target = None,
+    search: Search = None,
+    owner: Annotated[str | None, typer.Option(help="This owner's in place of yours. Needs an admin's token.")] = None,
+    all_owners: Annotated[bool, typer.Option("--all-owners", help="Everyone's. Needs an admin's token.")] = False,
+    server: Server = None,
+    as_json: Json = False,
+) -> None:
+    """Cancel a job, or many. A build that other jobs share goes on for them.
 
     \b
     Example:
       enginesmith jobs cancel ID
+      enginesmith jobs cancel --all --state queued --target orin
+    """
+    if (job_id is not None) == every or (not every and (state or target or search or owner or all_owners)):
+        raise typer.BadParameter("give either a job's ID, or --all and any filters.")
+    with connect(server) as client:
+        if job_id is not None:
+            job = client.cancel(job_id)
+            _report(job, job.state.value, as_json)
+            return
+        count = client.cancel_all(state=state, target=target, search=search, owner=owner, all_owners=all_owners)
+    terminal.result(json.dumps({"cancelled": count}) if as_json else f"cancelled {count} job{'s' * (count != 1)}")
+
+
+@app.command()
+def pin(job_id: JobId, server: Server = None, as_json: Json = False) -> None:
+    """Keep a job and its bundle, whatever retention says.
+
+    \b
+    Example:
+      enginesmith jobs pin ID
     """
     with connect(server) as client:
-        job = client.cancel(job_id)
+        _report(client.pin(job_id), "pinned", as_json)
+
+
+@app.command()
+def unpin(job_id: JobId, server: Server = None, as_json: Json = False) -> None:
+    """Leave a pinned job and its bundle to retention again.
+
+    \b
+    Example:
+      enginesmith jobs unpin ID
+    """
+    with connect(server) as client:
+        _report(client.unpin(job_id), "unpinned", as_json)
+
+
+@app.command()
+def purge(job_id: JobId, server: Server = None, as_json: Json = False) -> None:
+    """Delete a job's bundle, also from the cache and for the jobs that share it. Needs an admin's token.
+
+    \b
+    Example:
+      enginesmith jobs purge ID
+    """
+    with connect(server) as client:
+        _report(client.purge(job_id), "purged", as_json)
+
+
+def _report(job: "Job", word: str, as_json: bool) -> None:
     if as_json:
         print_json(job)
     else:
-        terminal.result(f"{job.id} {job.state.value}")
+        terminal.result(f"{job.id} {word}")

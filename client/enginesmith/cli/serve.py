@@ -7,7 +7,7 @@ import typer
 
 def command(
     host: Annotated[
-        str, typer.Option(help="The address to listen on. Until a token exists, only loopback is served.")
+        str, typer.Option(help="The address to listen on. Until a token exists, it serves all who come by loopback.")
     ] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")] = 8000,
 ) -> None:

@@ -10,7 +10,7 @@ def command(
         list[str] | None, typer.Option(metavar="TARGET", help="Take only this target's jobs. Repeatable.")
     ] = None,
     name: Annotated[
-        str | None, typer.Option(help="A name that no other worker has.  [default: the host's, and a suffix]")
+        str | None, typer.Option(help="Its name in lists, and for draining it.  [default: the host's, and a suffix]")
     ] = None,
     gpu: Annotated[
         int | None, typer.Option(min=0, metavar="INDEX", help="The GPU to use.  [default: the first]")

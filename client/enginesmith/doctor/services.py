@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from enginesmith.doctor.findings import Finding
 from enginesmith_shared.errors import InputError, ServiceError
-from enginesmith_shared.protocol.broker import MEMORY_BROKER, celery_settings
+from enginesmith_shared.protocol.broker import MEMORY_BROKER, parse_broker_url
 from enginesmith_shared.protocol.connection import Connection, parse_server
 from enginesmith_shared.protocol.rest import TargetInfo
 from enginesmith_shared.system import environment
@@ -37,11 +37,12 @@ def broker() -> list[Finding]:
     if not url or url.startswith(MEMORY_BROKER):
         detail = "ENGINESMITH_BROKER_URL names none; only a fleet needs it"
         return [Finding(name="Redis", state="absent", detail=detail)]
+    url, options = parse_broker_url(url)
     address = _public_address(url)
     kombu, redis = require("kombu", "worker"), require("redis", "worker")
     try:
         # Through Celery's own transport, so that the URL means what it does to a worker.
-        with kombu.Connection(url, transport_options=celery_settings(url)["broker_transport_options"]) as connection:
+        with kombu.Connection(url, transport_options=options) as connection:
             connection.connect()
             client = connection.default_channel.client
             client.ping()
@@ -56,17 +57,6 @@ def broker() -> list[Finding]:
 
 
 def _public_address(url: str) -> str:
-    """The URL without its user, password and options."""
-    with suppress(ValueError):
-        parts = urlsplit(url)
-        # A password with an unescaped / or # would otherwise be read, and shown, as part of the address.
-        if (
-            parts.scheme.startswith(("redis", "sentinel"))
-            and parts.port != 0
-            and "@" not in parts.path + parts.fragment
-        ):
-            return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-    raise InputError(
-        "ENGINESMITH_BROKER_URL is not a Redis URL",
-        "write it as redis://:PASSWORD@HOST:PORT/0, with the password's punctuation percent-encoded",
-    )
+    """The URL, or the first of several, without its user, password and options."""
+    parts = urlsplit(url.partition(";")[0])
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"

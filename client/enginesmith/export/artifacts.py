@@ -11,7 +11,7 @@ import onnx
 
 from enginesmith.export.checking.reference_runner import ReferenceRun
 from enginesmith.export.checking.results import CheckedGraph
-from enginesmith.export.sources.base import Source
+from enginesmith.export.sources.base import NO_REFERENCE, Source
 from enginesmith_shared.formats.onnx_files import files_id
 from enginesmith_shared.formats.reference import ReferenceSample
 from enginesmith_shared.formats.samples import Sample
@@ -43,7 +43,7 @@ def reference_samples(source: Source, checked: CheckedGraph) -> list[ReferenceSa
     return [
         ReferenceSample(
             _in_engine_types(each.sample, checked.signature),
-            each.run.outputs,
+            {} if source.backend == NO_REFERENCE else each.run.outputs,
             _latency(source, each.run, _PROBE_SECONDS if number else _EXAMPLE_SECONDS),
             each.ties,
         )

@@ -9,8 +9,11 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from enginesmith.export.in_memory_session import InMemorySession, shared_weights
+from enginesmith.export.plugin_nodes import Implementations
 from enginesmith.export.source_lines import Line
-from enginesmith_runtime.ort.simulation import open_graph
+from enginesmith_runtime.ort.simulation import open_graph, prepared_session
+from enginesmith_runtime.session import Session
 from enginesmith_shared.formats.npz import Arrays
 from enginesmith_shared.formats.signature import Signature
 
@@ -25,6 +28,13 @@ class ExportedGraph:
     notices: list[str]
     was_narrowed: bool
     """Whether the model has float64 inputs, outputs or weights."""
+    implementations: Implementations
+
+    def open(self, signature: Signature) -> Session | InMemorySession:
+        """Raises `ExecutionError`."""
+        if self.implementations or shared_weights(self.model):
+            return InMemorySession(self.model, signature, self.implementations)
+        return prepared_session(self.model, signature, self.path)
 
     def in_its_types(self, inputs: Arrays) -> Arrays:
         return {spec.name: np.asarray(inputs[spec.name], spec.dtype) for spec in self.signature.inputs}

@@ -11,6 +11,7 @@ from enginesmith.export.checking.checker import GraphMismatch
 from enginesmith.export.checking.probe_sizes import odd_sizes
 from enginesmith.export.checking.screening import screen
 from enginesmith.export.exported_graph import ExportedGraph
+from enginesmith.export.plugin_nodes import plugin_notice
 from enginesmith.export.ranges.axes import STATIC_WAY_OUT, AxisNames, all_ranges
 from enginesmith.export.sources.base import Trace
 from enginesmith_shared.errors import ExportError
@@ -32,11 +33,13 @@ def export_graph(trace: Trace, names: AxisNames, path: Path, *, screened: bool =
         screen(model, names)
     constants = [each.const_value for each in narrow_float64(model) if isinstance(each, ir.Value)]
     notices = _narrowing_notices(signature, any(tensor is not None and tensor.size > 1 for tensor in constants))
+    implementations = trace.implementations(model)
     stacks = cleanup.tidy(model)
     if any(guard.is_branch for guard in trace.guards()):
         model.metadata_props[BRANCHES_KEY] = "yes"
     save_onnx(model, path)
-    return ExportedGraph(model, path, cleanup.narrowed_signature(signature), stacks, notices, bool(notices))
+    signature, others = cleanup.narrowed_signature(signature), trace.notices() + plugin_notice(model, implementations)
+    return ExportedGraph(model, path, signature, stacks, notices + others, bool(notices), implementations)
 
 
 def _refuse_frozen(trace: Trace, names: AxisNames) -> None:

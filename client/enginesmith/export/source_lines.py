@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import linecache
+import os
 import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -17,7 +19,11 @@ import enginesmith
 _OURS = str(Path(enginesmith.__file__).parent)
 _STANDARD_LIBRARY = str(Path(traceback.__file__).parent)
 _INSTALLED = re.compile(r"[\\/](?:site|dist)-packages[\\/](.*)")
-_FRAMEWORKS = re.compile(r"(?:torch|onnx|onnx_ir|onnxscript|sympy|numpy)[\\/]")
+_FRAMEWORKS = tuple(
+    f"{folder}{os.sep}"
+    for spec in map(find_spec, ("torch", "onnx", "onnx_ir", "onnxscript", "sympy", "numpy"))
+    for folder in (spec and spec.submodule_search_locations) or ()
+)
 _TRACE_LINE = re.compile(r'File "(.+)", line (\d+)')
 _REASON_LIMIT = 300
 
@@ -36,10 +42,9 @@ class Line:
     @property
     def is_model_code(self) -> bool:
         """The user's own code or a model library's, as opposed to Python's, PyTorch's or ours."""
-        if self.file.startswith((_OURS, "<")):
+        if self.file.startswith((_OURS, "<", *_FRAMEWORKS)):
             return False
-        installed = _INSTALLED.search(self.file)
-        return not (_FRAMEWORKS.match(installed[1]) if installed else self.file.startswith(_STANDARD_LIBRARY))
+        return bool(_INSTALLED.search(self.file)) or not self.file.startswith(_STANDARD_LIBRARY)
 
     @property
     def is_users(self) -> bool:

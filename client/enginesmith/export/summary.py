@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from enginesmith import terminal
 from enginesmith.export.api import PrepareResult
 from enginesmith.export.ranges.axes import all_ranges
+from enginesmith.export.sources.base import NO_REFERENCE
 from enginesmith_shared.formats.signature import describe_sizes
 
 
@@ -34,8 +35,11 @@ def summary(result: PrepareResult) -> str:
     ]
     if len(signature.profiles) > 1:
         lines += [f"profile {n}: {describe_sizes(all_ranges(signature, n))}" for n in range(len(signature.profiles))]
+    sizes = _count(result.sizes_checked, "size")
     lines.append(
-        f"matches {result.backend} at {_count(result.sizes_checked, 'size')}, "
+        f"runs at {sizes}, with nothing to compare its outputs with"
+        if result.backend == NO_REFERENCE
+        else f"matches {result.backend} at {sizes}, "
         f"with {_count(result.guards_checked, 'guard')} checked; worst relative L2 {result.worst_rel_l2:.1e}"
     )
     if signature.unchecked:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from enginesmith import terminal
 from enginesmith_shared.errors import InputError
+from enginesmith_shared.formats.manifest import KeptNode
 from enginesmith_shared.formats.signature import describe_shapes
 from enginesmith_shared.options import parse_options
 from enginesmith_shared.precisions import PRECISIONS
@@ -26,19 +27,24 @@ def explain(
     precision: str = "fp16",
     keep_fp32: Sequence[str] = (),
     on_stage: Callable[[str], None] = lambda text: None,
+    calibration: str = "mse",
+    keep_sensitive: bool = True,
 ) -> worker.Explanation:
-    options = parse_options({"arch_spec": arch_spec or _DEFAULT_TARGET, "precision": precision, "keep_fp32": keep_fp32})
+    given = {"keep_fp32": keep_fp32, "calibration": calibration, "keep_sensitive": keep_sensitive}
+    options = parse_options({"arch_spec": arch_spec or _DEFAULT_TARGET, "precision": precision, **given})
     if arch_spec is None and not PRECISIONS[options.precision].is_low:
         raise InputError(
             "explain compares a low precision with fp32",
-            "pass --precision fp16, bf16 or int8, or --arch-spec to check that target's rewrites alone",
+            "pass a low --precision such as fp16, or --arch-spec to check that target's rewrites alone",
         )
     return worker.explain(Path(onnx), Path(npz), options, on_stage)
 
 
 def render(found: worker.Explanation) -> str:
     """The findings in words. Where flags fix a failure, the last line holds the flags alone, ready to paste."""
-    precision, lines = found.precision, _kept_lines(found)
+    precision = found.precision
+    narrowed = [node for node in found.kept_unquantised if node not in found.kept_fp32]
+    lines = [*_kept_lines("Kept in fp32 already", found.kept_fp32), *_kept_lines("In fp16, not quantised", narrowed)]
     if not found.failure or not found.departure:
         samples = "the one sample" if found.samples == 1 else f"all {found.samples} samples"
         return "\n".join([*lines, f"{precision} with real rounding is within tolerance of fp32 on {samples}."])
@@ -67,11 +73,11 @@ def render(found: worker.Explanation) -> str:
     return "\n".join([*lines, *map(terminal.one_line, findings)])
 
 
-def _kept_lines(found: worker.Explanation) -> list[str]:
-    if not found.kept_fp32:
+def _kept_lines(title: str, kept: Sequence[KeptNode]) -> list[str]:
+    if not kept:
         return []
-    rows = [(node.name, node.op_type, node.reason) for node in found.kept_fp32[:_KEPT_SHOWN]]
-    lines = [terminal.table(("Kept in fp32 already", "Operator", "Why"), rows)]
-    if len(found.kept_fp32) > _KEPT_SHOWN:
-        lines.append(f"and {len(found.kept_fp32) - _KEPT_SHOWN} more, which --json lists")
+    rows = [(node.name, node.op_type, node.reason) for node in kept[:_KEPT_SHOWN]]
+    lines = [terminal.table((title, "Operator", "Why"), rows)]
+    if len(kept) > _KEPT_SHOWN:
+        lines.append(f"and {len(kept) - _KEPT_SHOWN} more, which --json lists")
     return [*lines, ""]

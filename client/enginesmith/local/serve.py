@@ -22,9 +22,12 @@ def serve(host: str, port: int) -> None:
     on_stop_signals(stopping.set, lambda: service.stop_worker(abort=True))
     try:
         service.start(worker=own_worker)
+        if not service.has_tokens():
+            log.warning(
+                "no token exists, so whoever reaches this port from this machine may do anything, and a proxy here can "
+                "pass that on to everyone; other machines are refused. Make a token with enginesmith token create"
+            )
         log.info("serving at %s", service.address)
-        if service.needs_tokens():
-            log.warning("no token exists, so other machines are refused; make one with enginesmith token create")
         while not stopping.is_set() and not service.wait(0.1):
             pass
     finally:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import ipaddress
 import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from enginesmith.local.workers import new_worker
 from enginesmith_shared.errors import InputError, MissingExtraError, ServiceError
 from enginesmith_shared.protocol.broker import MEMORY_BROKER
 from enginesmith_shared.protocol.workers import PREFIX
+from enginesmith_shared.system import environment
 from enginesmith_shared.system.extras import require
 
 if TYPE_CHECKING:
@@ -51,9 +51,10 @@ class LocalService:
                 "compile needs neither if ENGINESMITH_SERVER names a gateway",
             )
         # The gateway's blobs are on this disk already, so the worker keeps no second copy.
-        own = (
-            new_worker(self.address, _BROKER, token=self._token, cache_bytes=0) if worker and not self.worker else None
-        )
+        flags: dict[str, Any] = {"token": self._token, "cache_bytes": 0}
+        if self._embedded:  # somebody is waiting, and should hear of a full disk
+            flags["hold_seconds"] = environment.seconds("HOLD_SECONDS", 30)
+        own = new_worker(self.address, _BROKER, **flags) if worker and not self.worker else None
         if self.gateway is None:
             self._start_gateway(own_broker=worker or self._embedded)
         if own:
@@ -62,11 +63,9 @@ class LocalService:
             self.worker = own
         self._open.set()
 
-    def needs_tokens(self) -> bool:
-        """Whether it listens for other machines, and yet would refuse them all."""
+    def has_tokens(self) -> bool:
         assert self.gateway
-        is_local = ipaddress.ip_address(self._socket.getsockname()[0]).is_loopback
-        return not is_local and not self.gateway.app.state.gateway.tokens.required()
+        return bool(self.gateway.app.state.gateway.tokens.required())
 
     def wait(self, seconds: float) -> bool:
         """Whether the gateway or the worker has ended. Raises what ended it."""
@@ -81,6 +80,11 @@ class LocalService:
                 self.worker.abort()
             self.worker.drain()
             wait([self._worker_ended])
+
+    def stop_tasks(self) -> None:
+        """Let the gateway's background tasks end the step that they are in, ahead of an exit that is not polite."""
+        if self.gateway:
+            self.gateway.app.state.gateway.stop_tasks()
 
     def stop_gateway(self) -> None:
         self._open.set()

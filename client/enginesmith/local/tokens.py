@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import closing
-from typing import TYPE_CHECKING
 
 from enginesmith_shared.system.extras import require
 
@@ -13,20 +12,24 @@ from enginesmith_server import tokens  # noqa: E402
 from enginesmith_server.db.schema import open_database  # noqa: E402
 from enginesmith_server.settings import Settings  # noqa: E402
 
-if TYPE_CHECKING:
-    from enginesmith_server.tokens import TokenInfo
+TokenInfo = tokens.TokenInfo
 
 
-def create(name: str | None, role: str) -> tuple[TokenInfo, str, str]:
+def create(name: str | None, role: str, limits: dict[str, float | None]) -> tuple[TokenInfo, str, str]:
     """The token, its secret, and the database that now holds it."""
     parsed = tokens.parse_role(role)
     with closing(open_database(Settings.from_env())) as database:
-        return *tokens.create_token(database, name or parsed.value, parsed), database.name
+        return *tokens.create_token(database, name or parsed.value, parsed, **limits), database.name
 
 
 def listed() -> list[TokenInfo]:
     with closing(open_database(Settings.from_env())) as database:
         return tokens.list_tokens(database)
+
+
+def limit(which: str, limits: dict[str, float | None]) -> TokenInfo:
+    with closing(open_database(Settings.from_env())) as database:
+        return tokens.limit_token(database, which, **limits)
 
 
 def revoke(which: str) -> TokenInfo:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.protocol.broker import MEMORY_BROKER
+from enginesmith_shared.protocol.broker import MEMORY_BROKER, parse_broker_url
 from enginesmith_shared.system import environment
 from enginesmith_shared.system.extras import require
 from enginesmith_shared.system.logs import configure_logging
@@ -18,8 +18,6 @@ if TYPE_CHECKING:
     from enginesmith_worker.agent.worker import Worker
 
 log = logging.getLogger("enginesmith.worker")
-
-_REDIS_SCHEMES = ("redis://", "rediss://", "redis+socket://", "sentinel://")
 
 
 def run_worker(server: str | None, **flags: Any) -> None:
@@ -51,8 +49,7 @@ def shared_broker() -> str | None:
     url = environment.text("BROKER_URL")
     if url is None or url.startswith(MEMORY_BROKER):
         return None
-    if not url.startswith(_REDIS_SCHEMES):
-        raise InputError("ENGINESMITH_BROKER_URL is not the address of a Redis", "write it as redis://HOST:6379/0")
+    parse_broker_url(url)
     return url
 
 

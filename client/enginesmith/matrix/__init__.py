@@ -1,1 +1,1 @@
-"""`enginesmith build`: prepare, compile and verify a matrix of models, targets and precisions."""
+"""`enginesmith build`: prepare, compile and verify a matrix of models, targets and options."""

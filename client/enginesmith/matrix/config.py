@@ -14,11 +14,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from enginesmith.export.ranges.grammar import parse_dynamic_dim
 from enginesmith.export.ranges.values import parse_input_values
+from enginesmith.matrix.candidates import Candidate, candidates
 from enginesmith.verification.limits import parse_tolerances
 from enginesmith.verification.metrics import parse_metric
 from enginesmith_shared.errors import InputError, did_you_mean
-from enginesmith_shared.options import OPTIONS, BuildOptions, parse_options
-from enginesmith_shared.precisions import PRECISIONS
+from enginesmith_shared.options import OPTIONS
 from enginesmith_shared.system.files import StrPath, existing_file
 from enginesmith_shared.targets import parse_target
 
@@ -33,7 +33,8 @@ Percent = Annotated[
 ]
 
 
-_BUILD_KEYS = [name for name in OPTIONS if name not in ("target", "precision")]  # those two are lists here
+_BUILD_KEYS = [name for name in OPTIONS if name != "target"]
+_PRECISION_KEYS = {"precision", "precisions"}
 _BuildKeys: Any = create_model("_BuildKeys", **dict.fromkeys(_BUILD_KEYS, (Any, None)))  # type: ignore[call-overload]
 
 
@@ -100,7 +101,8 @@ class Model:
     npz: Path | None
     baseline: Path | None
     """The output folder of an earlier run."""
-    builds: list[BuildOptions]
+    candidates: list[Candidate]
+    left_out: list[Candidate]
     options: ModelEntry
 
     def as_typed(self, target: str) -> str:
@@ -153,6 +155,11 @@ def _validate(kind: type[T], table: Mapping[str, Any]) -> T:
         if name in values:
             raise InputError(f"the key {name!r} is given twice", "keep one")
         values[name] = value
+    if values.keys() >= _PRECISION_KEYS:
+        raise InputError(
+            "it has both 'precision' and 'precisions'",
+            "keep 'precisions' if each must pass, or 'precision' if one must",
+        )
     try:
         validated: T = kind.model_validate(values)
         return validated
@@ -178,7 +185,8 @@ def _key_hint(name: str, kind: type[Options]) -> str:
 def _model(number: int, shared: dict[str, Any], table: dict[str, Any], folder: Path) -> Model:
     try:
         own = _validate(ModelEntry, table)
-        entry = own.model_copy(update={key: value for key, value in shared.items() if key not in own.model_fields_set})
+        replaced = own.model_fields_set | (_PRECISION_KEYS if _PRECISION_KEYS & own.model_fields_set else set())
+        entry = own.model_copy(update={key: value for key, value in shared.items() if key not in replaced})
         if not entry.targets:
             raise InputError("it has no targets", 'add targets = ["cpu"] to it, or to the top of the file')
         for flag in entry.dynamic_dims:
@@ -190,7 +198,7 @@ def _model(number: int, shared: dict[str, Any], table: dict[str, Any], folder: P
         for flag in metrics:
             parse_metric(flag)
         entry = entry.model_copy(update={"metric": metrics})
-        builds = [_build(entry, target, precision) for target in entry.targets for precision in entry.precisions]
+        builds, left_out = candidates(entry.targets, entry.precisions, _build_options(entry, folder))
         file = existing_file(_locate(folder, entry.file), "model")
         npz = existing_file(_locate(folder, entry.npz), "npz") if entry.npz else None
     except InputError as error:
@@ -198,13 +206,17 @@ def _model(number: int, shared: dict[str, Any], table: dict[str, Any], folder: P
     name = entry.name or file.stem
     slug = re.sub(r"[^\w.-]+", "-", name).strip(".-")[:60] or f"model-{number}"
     baseline = _locate(folder, entry.baseline) if entry.baseline else None
-    return Model(name, slug, file, npz, baseline, list(dict.fromkeys(builds)), entry)
+    return Model(name, slug, file, npz, baseline, builds, left_out, entry)
 
 
-def _build(entry: ModelEntry, target: str, precision: str) -> BuildOptions:
-    given = entry.model_dump(include=set(_BUILD_KEYS), exclude_none=True)
-    build = parse_options({**given, "arch_spec": target, "precision": precision}, strict=True)
-    return build if PRECISIONS[build.precision].is_low else build.model_copy(update={"keep_fp32": ()})
+def _build_options(entry: ModelEntry, folder: Path) -> dict[str, Any]:
+    def located(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(located, value))
+        return str(existing_file(_locate(folder, value), "plugin library")) if isinstance(value, str) else value
+
+    given: dict[str, Any] = entry.model_dump(include=set(_BUILD_KEYS), exclude_none=True)
+    return {name: located(value) if name == "plugin" else value for name, value in given.items()}
 
 
 def _locate(folder: Path, path: str) -> Path:

@@ -2,64 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from enginesmith import terminal
+from enginesmith.matrix.cells import Cell, contests
 from enginesmith.matrix.config import Config, Model, PrepareKeys
 from enginesmith.matrix.prepare_process import prepare_in_child
+from enginesmith.matrix.summary import render_contest
 from enginesmith.service.client import Client
 from enginesmith.verification.api import verify
-from enginesmith.verification.report import VerifyReport
 from enginesmith_shared.errors import EnginesmithError
-from enginesmith_shared.options import BuildOptions, keyword_of
-from enginesmith_shared.precisions import Precision
-from enginesmith_shared.protocol.rest import Job
-
-
-@dataclass
-class Cell:
-    """One model for one target and precision, and how far it got."""
-
-    model: Model
-    build: BuildOptions
-    folder: Path
-    job: Job | None = None
-    report: VerifyReport | None = None
-    failed_step: str | None = None
-    error: EnginesmithError | None = None
-
-    @property
-    def target(self) -> str:
-        return self.build.target
-
-    @property
-    def precision(self) -> Precision:
-        return self.build.precision
-
-    @property
-    def title(self) -> str:
-        return f"{self.model.name} {self.target} {self.precision}"
-
-    @property
-    def bundle(self) -> Path:
-        return self.folder / f"{self.target}.{self.precision}.tgz"
-
-    @property
-    def exit_code(self) -> int:
-        if self.report is None:
-            return self.error.exit_code if self.error else 1
-        excused = self.report.outcome == "not_measured" and self.model.options.allow_unmeasured
-        return 0 if excused and not self.report.empty_outputs else self.report.exit_code
-
-    def attempt(self, step: str, work: Callable[[Cell], None]) -> None:
-        if self.error is None:
-            try:
-                work(self)
-            except EnginesmithError as error:
-                self.failed_step, self.error = step, error
+from enginesmith_shared.options import keyword_of
+from enginesmith_shared.system.files import write_text
 
 
 def run_matrix(config: Config, *, server: str | None, cache: bool) -> list[Cell]:
@@ -72,7 +27,7 @@ def run_matrix(config: Config, *, server: str | None, cache: bool) -> list[Cell]
         folder = config.output / model.slug
         error = _prepare(model, folder)
         step = "prepare" if error else None
-        cells += [Cell(model, build, folder, failed_step=step, error=error) for build in model.builds]
+        cells += [Cell(model, each, folder, failed_step=step, error=error) for each in model.candidates]
     with Client(server or config.server) as client:
         for cell in cells:
             cell.attempt("compile", lambda cell: _submit(client, cell, cache))
@@ -80,10 +35,14 @@ def run_matrix(config: Config, *, server: str | None, cache: bool) -> list[Cell]
             cell.attempt("compile", lambda cell: _collect(client, cell))
     for cell in cells:
         cell.attempt("verify", _verify)
+    for contest in contests(cells):
+        write_text(contest.page, render_contest(contest))
     return cells
 
 
 def _prepare(model: Model, folder: Path) -> EnginesmithError | None:
+    for each in model.left_out:
+        terminal.notice(terminal.one_line(f"{model.name} {each.label} is not tried: {each.refusal}"))
     terminal.status(f"{terminal.one_line(model.name)}: preparing")
     options = model.options
     return prepare_in_child(
@@ -97,8 +56,8 @@ def _prepare(model: Model, folder: Path) -> EnginesmithError | None:
 
 def _submit(client: Client, cell: Cell, cache: bool) -> None:
     options = cell.model.options
-    build: dict[str, Any] = {keyword_of(name): value for name, value in cell.build}
-    build["arch_spec"] = cell.model.as_typed(cell.build.target)
+    build: dict[str, Any] = {keyword_of(name): value for name, value in cell.candidate.build}
+    build["arch_spec"] = cell.model.as_typed(cell.target)
     cell.job = client.compile(
         cell.folder / "model.onnx",
         cell.folder / "model.npz",

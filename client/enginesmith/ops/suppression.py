@@ -33,12 +33,12 @@ def nms_rotated(boxes: Tensor, scores: Tensor, iou_threshold: float, max_output:
 
 
 def _suppress(boxes: Tensor, scores: Tensor, threshold: float, most: int | None) -> Tensor:
-    order = scores.sort(descending=True, stable=True).indices
+    scores, order = scores.sort(descending=True, stable=True)
     ranked = boxes[order].float()
     if not torch.compiler.is_exporting():
         return order[_kept(ranked, threshold, most)]
     count = ranked.shape[0]
-    inputs = [ranked, torch.full((1,), count), torch.tensor(float(threshold)), torch.tensor(most or END)]
+    inputs = [ranked, torch.full((1,), count), torch.tensor(float(threshold)), torch.tensor(most or END), scores]
     kept = torch.onnx.ops.symbolic(
         f"{DOMAIN}::Suppress",
         inputs,

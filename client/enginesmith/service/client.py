@@ -2,30 +2,39 @@
 
 from __future__ import annotations
 
-import re
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from enginesmith.service.downloads import check_output, save_bundle
 from enginesmith.service.failures import require_success
+from enginesmith.service.link import ServiceLink
+from enginesmith.service.measurement import Measurement
 from enginesmith.service.option_parameters import with_option_parameters
 from enginesmith.service.progress import Progress
+from enginesmith.service.queries import job_filters, job_route
 from enginesmith.service.submission import Submission
 from enginesmith_shared.errors import BuildError, EnginesmithError, InputError
 from enginesmith_shared.options import parse_options
-from enginesmith_shared.protocol.connection import ANSWER_SECONDS, FIRST_CONTACT_SECONDS, Connection
-from enginesmith_shared.protocol.rest import Job, JobPage, JobState, LogPage, TargetInfo, WorkerInfo
+from enginesmith_shared.protocol.connection import ANSWER_SECONDS
+from enginesmith_shared.protocol.rest import (
+    Cancelled,
+    CancelRequest,
+    Job,
+    JobPage,
+    JobState,
+    LogPage,
+    TargetInfo,
+    Waiting,
+    WorkerInfo,
+    WorkerRequest,
+)
 from enginesmith_shared.system import environment
 from enginesmith_shared.system.files import StrPath, existing_file
-from enginesmith_shared.targets import parse_target
-
-if TYPE_CHECKING:
-    from enginesmith.local.embedded import EmbeddedService
 
 _POLL_SECONDS = 20.0
+_BULK_SECONDS = 300.0
 _PAGE_JOBS = 100
 _LOST_FILES = ("input_lost", "damaged_blob", "artifact_gone")
 
@@ -43,27 +52,19 @@ class Client:
     ) -> None:
         self.server = server or environment.text("SERVER")
         """None for the embedded service."""
-        self._token = token or environment.text("TOKEN")
         self._progress = progress or Progress()
-        self._lock = threading.Lock()
-        self._embedded: EmbeddedService | None = None
-        self._connection: Connection | None = None
+        self._link = ServiceLink(self.server, token or environment.text("TOKEN"), self._progress.notice)
 
     def __enter__(self) -> Client:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *error: object) -> None:
-        if error_type and self._embedded:
-            self._embedded.forget_jobs()
+        if error_type and self._link.embedded:
+            self._link.embedded.forget_jobs()
         self.close()
 
     def close(self) -> None:
-        with self._lock:
-            if self._connection:
-                self._connection.close()
-            if self._embedded:
-                self._embedded.close()
-            self._connection = self._embedded = None
+        self._link.close()
 
     @with_option_parameters()
     def compile(
@@ -78,11 +79,13 @@ class Client:
         priority: int = 5,
         wait_for_worker: bool = False,
         ignore_memory: bool = False,
+        timeout: float | None = None,
         **options: Any,
     ) -> Job:
         """Build an engine and save its bundle at `output`. With `wait=False`, return the job once it is accepted.
 
         `options` are the build options, named as the flags of `enginesmith compile` are. `arch_spec` is required.
+        The service fails a job that has not ended `timeout` seconds after it was accepted.
 
         Raises `InputError` for files or options that cannot be used, `BuildError` if the job ends without a bundle,
         and `ServiceError` if the service cannot be reached or refuses the token.
@@ -100,11 +103,49 @@ class Client:
             priority=priority,
             wait_for_worker=wait_for_worker and bool(self.server),  # no other worker ever joins the embedded one
             ignore_memory=ignore_memory,
+            timeout_seconds=timeout,
         )
+        return self._run(submission, wait, output)
+
+    def measure(
+        self,
+        bundle: StrPath,
+        npz: StrPath,
+        *,
+        output: StrPath | None = None,
+        device: str | None = None,
+        cache: bool = True,
+        wait: bool = True,
+        name: str | None = None,
+        priority: int = 5,
+        wait_for_worker: bool = False,
+        ignore_memory: bool = False,
+        timeout: float | None = None,
+    ) -> Job:
+        """Run and time a bundle's engine on the samples of `npz`, and save it with those captures at `output`.
+
+        Nothing is rebuilt. The other keywords, the result and the errors are those of `compile`.
+        """
+        files = existing_file(bundle, "bundle"), existing_file(npz, "npz")
+        if output is not None:
+            check_output(output, files)
+        measurement = Measurement(
+            *files,
+            device=device,
+            cache=cache,
+            name=(name or files[0].stem).encode(errors="replace").decode(),
+            priority=priority,
+            wait_for_worker=wait_for_worker and bool(self.server),
+            ignore_memory=ignore_memory,
+            timeout_seconds=timeout,
+        )
+        return self._run(measurement, wait, output)
+
+    def _run(self, submission: Submission | Measurement, wait: bool, output: StrPath | None) -> Job:
         if not wait:
             job = self._submit(submission)
-            if self._embedded and not job.state.finished:
-                self._embedded.outlive_client_for(job.id)
+            if self._link.embedded and not job.state.finished:
+                self._link.embedded.outlive_client_for(job.id)
             return job
         try:
             return self._complete(self._submit(submission), output)
@@ -115,24 +156,37 @@ class Client:
         return self._complete(self._submit(submission), output)
 
     def job(self, job_id: str) -> Job:
-        connection = self._connect()
-        return connection.parse(Job, connection.request("GET", _route(job_id)))
+        return self._link.ask(Job, "GET", job_route(job_id))
+
+    def waiting(self, job: Job) -> Waiting | None:
+        """Why a job is queued. None if it is not, or if the gateway is too old to say."""
+        if job.state is not JobState.QUEUED:
+            return None
+        connection = self._link.connect()
+        answer = connection.request("GET", f"{job_route(job.id)}/waiting", allow=(404,))
+        waiting = connection.parse(Waiting, answer) if answer.is_success else None
+        return waiting if waiting and waiting.reason else None
 
     def jobs(
-        self, *, state: str | None = None, target: str | None = None, search: str | None = None, limit: int = 50
+        self,
+        *,
+        state: str | None = None,
+        target: str | None = None,
+        search: str | None = None,
+        owner: str | None = None,
+        limit: int = 50,
     ) -> list[Job]:
         """The newest jobs first. `search` looks in names."""
-        filters = {"state": state and _parse_state(state), "target": target and str(parse_target(target)), "q": search}
-        connection = self._connect()
+        filters = job_filters(state, target, search, owner)
         found: list[Job] = []
-        cursor = None
         while len(found) < limit:
-            query = {**filters, "limit": min(limit - len(found), _PAGE_JOBS), "cursor": cursor}
-            answer = connection.request("GET", "/v1/jobs", params={key: value for key, value in query.items() if value})
-            page = connection.parse(JobPage, answer)
-            found += page.jobs
-            if not (cursor := page.next_cursor):
+            page = self._link.ask(
+                JobPage, "GET", "/v1/jobs", params=filters | {"limit": min(limit - len(found), _PAGE_JOBS)}
+            )
+            found += [job for job in page.jobs if not owner or job.owner == owner]  # release 0.1 ignores the filter
+            if not page.next_cursor:
                 break
+            filters["cursor"] = page.next_cursor
         return found
 
     def wait(self, job_id: str, *, output: StrPath | None = None, timeout: float | None = None) -> Job:
@@ -143,11 +197,11 @@ class Client:
 
     def logs(self, job_id: str, *, follow: bool = False) -> Iterator[str]:
         """The lines of a job's log so far, or with `follow` until it has ended."""
-        connection = self._connect(worker=follow and not self.job(job_id).state.finished)
+        connection = self._link.connect(worker=follow and not self.job(job_id).state.finished)
         after, wait = 0, _POLL_SECONDS if follow else 0
         while True:
             query = {"after": after, "wait": wait}
-            answer = connection.request("GET", f"{_route(job_id)}/logs", params=query, seconds=wait + ANSWER_SECONDS)
+            answer = connection.request("GET", f"{job_route(job_id)}/logs", params=query, seconds=wait + ANSWER_SECONDS)
             page = connection.parse(LogPage, answer)
             yield from page.lines
             if page.finished or not (page.lines or follow):
@@ -158,50 +212,68 @@ class Client:
         """Save the bundle of a job that has succeeded, checked against its SHA-256."""
         job = self.job(job_id)
         require_success(job)
-        return save_bundle(self._connect(), job, output, self._progress)
+        return save_bundle(self._link.connect(), job, output, self._progress)
 
     def cancel(self, job_id: str) -> Job:
         """A build that other jobs share goes on for them."""
-        connection = self._connect()
-        return connection.parse(Job, connection.request("POST", f"{_route(job_id)}/cancel"))
+        return self._link.ask(Job, "POST", f"{job_route(job_id)}/cancel")
+
+    def cancel_all(
+        self,
+        *,
+        state: str | None = None,
+        target: str | None = None,
+        search: str | None = None,
+        owner: str | None = None,
+        all_owners: bool = False,
+    ) -> int:
+        """Cancel the caller's unfinished jobs that match, and count them. An admin may name another owner, or all."""
+        filters = job_filters(state, target, search, owner)
+        if state and JobState(filters["state"]).finished:
+            raise InputError(f"a job that is {filters['state']} cannot be cancelled", "give queued or running")
+        request = CancelRequest.model_construct(all_owners=all_owners, **filters)
+        return self._link.ask(Cancelled, "POST", "/v1/jobs/cancel", request, seconds=_BULK_SECONDS).cancelled
+
+    def pin(self, job_id: str) -> Job:
+        """Keep a job that has succeeded, and its bundle, whatever retention says."""
+        return self._link.ask(Job, "POST", f"{job_route(job_id)}/pin")
+
+    def unpin(self, job_id: str) -> Job:
+        return self._link.ask(Job, "POST", f"{job_route(job_id)}/unpin")
+
+    def purge(self, job_id: str) -> Job:
+        """Delete a job's bundle, also from the cache and for the jobs that share it. For admins."""
+        return self._link.ask(Job, "POST", f"{job_route(job_id)}/purge")
+
+    def drain(self, worker: str) -> WorkerInfo:
+        """Give a worker no more jobs until `resume`. It finishes the one in hand. For admins."""
+        return self._link.ask(WorkerInfo, "POST", "/v1/workers/drain", WorkerRequest.model_construct(name=worker))
+
+    def resume(self, worker: str) -> WorkerInfo:
+        return self._link.ask(WorkerInfo, "POST", "/v1/workers/resume", WorkerRequest.model_construct(name=worker))
 
     def targets(self) -> list[TargetInfo]:
-        connection = self._connect(worker=True)
-        return connection.parse(list[TargetInfo], connection.request("GET", "/v1/targets"))
+        return self._link.ask(list[TargetInfo], "GET", "/v1/targets", worker=True)
 
     def workers(self) -> list[WorkerInfo]:
-        connection = self._connect(worker=True)
-        return connection.parse(list[WorkerInfo], connection.request("GET", "/v1/workers"))
+        return self._link.ask(list[WorkerInfo], "GET", "/v1/workers", worker=True)
 
-    def _connect(self, *, worker: bool = False) -> Connection:
-        """`worker` says whether the embedded service needs its worker, which is slower to start."""
-        with self._lock:
-            server, token = self.server, self._token
-            if server is None:
-                from enginesmith.local.embedded import EmbeddedService
-
-                self._embedded = self._embedded or EmbeddedService()
-                server, token = self._embedded.address(worker=worker), self._embedded.token
-            if self._connection is None:
-                self._connection = Connection(
-                    server,
-                    token,
-                    patience=environment.seconds("RETRY_SECONDS", 120 if self.server else 5),
-                    first_patience=environment.seconds("RETRY_SECONDS", FIRST_CONTACT_SECONDS),
-                    on_retry=self._progress.notice,
-                )
-            return self._connection
-
-    def _submit(self, submission: Submission) -> Job:
+    def _submit(self, submission: Submission | Measurement) -> Job:
         try:
-            job = submission.send(self._connect(worker=True), self._progress)
+            job = submission.send(self._link.connect(worker=True), self._progress)
         except BuildError as error:
             if error.code == "no_worker" and not self.server:
-                here = ", ".join(each.target for each in self.targets() if each.workers)
-                error.hint = f"this machine builds for {here}; set ENGINESMITH_SERVER to use a fleet that has more"
+                error.hint = self._embedded_hint(error)
             raise
         self._progress.job(job)
         return job
+
+    def _embedded_hint(self, refusal: BuildError) -> str:
+        """In place of the gateway's advice to start a worker or wait for one, neither of which can be done here."""
+        remedy = (refusal.hint or "").partition(", or pass --wait-for-worker")[0]
+        if remedy.startswith("start a worker"):
+            remedy = f"this machine builds for {', '.join(each.target for each in self.targets() if each.workers)}"
+        return f"{remedy}; set ENGINESMITH_SERVER to use a fleet that has more"
 
     def _complete(self, job: Job, output: StrPath | None, timeout: float | None = None) -> Job:
         if not job.state.finished:
@@ -209,11 +281,11 @@ class Client:
         self._progress.job(job)
         require_success(job)
         if output is not None:
-            save_bundle(self._connect(), job, output, self._progress)
+            save_bundle(self._link.connect(), job, output, self._progress)
         return job
 
     def _follow(self, job: Job, timeout: float | None) -> Job:
-        connection = self._connect(worker=True)
+        connection = self._link.connect(worker=True)
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         seen = '"nothing yet"'
         while not job.state.finished:
@@ -224,7 +296,7 @@ class Client:
                 raise BuildError(message, "wait again, or cancel it", code="timeout")
             answer = connection.request(
                 "GET",
-                _route(job.id),
+                job_route(job.id),
                 params={"wait": round(wait, 3)},
                 headers={"If-None-Match": seen},
                 allow=(304,),
@@ -232,23 +304,6 @@ class Client:
             )
             if answer.status_code != 304:
                 job, seen = connection.parse(Job, answer), answer.headers.get("ETag", seen)
-            elif job.state is JobState.QUEUED and not self._has_worker(job.target):
-                self._progress.notice(f"no live worker builds for {job.target}, so job {job.id} waits for one")
+            elif waiting := self.waiting(job):
+                self._progress.notice(f"job {job.id} waits: {waiting.message}")
         return job
-
-    def _has_worker(self, target: str) -> bool:
-        return any(each.target == target and each.workers for each in self.targets())
-
-
-def _route(job_id: str) -> str:
-    if not re.fullmatch(r"[0-9A-Za-z_-]{1,100}", job_id.strip()):
-        raise InputError(f"there is no job {job_id!r}", "enginesmith jobs list shows the ids", code="not_found")
-    return f"/v1/jobs/{job_id.strip()}"
-
-
-def _parse_state(text: str) -> str:
-    known = [state.value for state in JobState]
-    name = text.strip().lower().replace("canceled", "cancelled")
-    if name not in known:
-        raise InputError(f"unknown state {text!r}", f"the states are {', '.join(known)}")
-    return name

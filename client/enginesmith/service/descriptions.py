@@ -10,7 +10,7 @@ from enginesmith import terminal
 from enginesmith_shared.formats.bundle import read_manifest
 from enginesmith_shared.formats.manifest import Manifest
 from enginesmith_shared.formats.signature import Dim, InputRange
-from enginesmith_shared.protocol.rest import Job
+from enginesmith_shared.protocol.rest import Job, JobEvent, Waiting, WorkerInfo
 from enginesmith_shared.system.sizes import format_bytes
 
 _KEPT_NODES_SHOWN = 10
@@ -18,31 +18,61 @@ _UNCHECKED = "unchecked: prepare took it as given, so the engine may be wrong at
 
 
 def job_table(jobs: Sequence[Job]) -> str:
-    header = ["ID", "STATE", "TARGET", "PRECISION", "CREATED", "WORKER", "NAME"]
+    header = ["ID", "STATE", "TARGET", "PRECISION", "CREATED", "OWNER", "WORKER", "NAME"]
     rows = [
-        [job.id, _state(job), job.target, job.precision, _moment(job.created_at), job.worker or "-", job.name]
+        [
+            job.id,
+            _state(job),
+            job.target,
+            job.precision,
+            _moment(job.created_at),
+            job.owner or "-",
+            job.worker or "-",
+            job.name,
+        ]
         for job in jobs
     ]
     return terminal.table(header, rows)
 
 
-def job_details(job: Job) -> str:
+def worker_table(workers: Sequence[WorkerInfo]) -> str:
+    rows = [
+        [
+            each.name,
+            (each.state or ("live" if each.live else "gone"))
+            + (f" (drained by {each.drained_by})" if each.drained_by else ""),
+            each.job or "-",
+            each.version,
+            _moment(each.last_heartbeat),
+            ", ".join(terms.target for terms in each.targets),
+        ]
+        for each in workers
+    ]
+    return terminal.table(["NAME", "STATE", "JOB", "VERSION", "SEEN", "TARGETS"], rows)
+
+
+def job_details(job: Job, waiting: Waiting | None = None) -> str:
     has_relations = any(dim.follows for each in job.inputs for dim in each.dims)
     facts = [
         ("id", job.id),
         ("name", terminal.one_line(job.name)),
+        ("kind", None if job.kind == "build" else job.kind),
         ("state", _state(job)),
+        ("waiting", waiting and terminal.one_line(waiting.message)),
+        ("owner", job.owner and terminal.one_line(job.owner)),
         ("stage", None if job.state.finished else job.stage),
         ("target", f"{job.target}, {job.precision}"),
         ("priority", job.priority),
+        ("timeout", job.timeout_seconds and f"{job.timeout_seconds:g} s"),
         ("attempts", job.attempts),
+        ("retry of", job.retry_of),
         ("worker", job.worker),
         ("device", job.device),
         *(("input", _input(each, has_relations)) for each in job.inputs),
         ("range", _UNCHECKED if job.unchecked else None),
         ("bundle", job.artifact and f"{format_bytes(job.artifact.size)}, SHA-256 {job.artifact.sha256}"),
         *(("notice", text) for text in job.notices),
-        *(("event", f"{_moment(each.at)} {each.kind} {each.detail or ''}".rstrip()) for each in job.events),
+        *(("event", _event(each)) for each in job.events),
         ("error", job.error and f"{job.error.code}: {job.error.message}"),
         ("hint", job.error and job.error.hint),
     ]
@@ -75,7 +105,14 @@ def _bundle_notices(manifest: Manifest) -> list[str]:
 
 
 def _state(job: Job) -> str:
-    return job.state.value + (" (cached)" if job.cached else "")
+    marks = {"cached": job.cached, "pinned": job.pinned_by, "purged": job.purged_by}
+    shown = ", ".join(word for word, applies in marks.items() if applies)
+    return job.state.value + (f" ({shown})" if shown else "")
+
+
+def _event(event: JobEvent) -> str:
+    words = [_moment(event.at), event.kind, event.detail, event.actor and f"by {event.actor}"]
+    return terminal.one_line(" ".join(filter(None, words)))
 
 
 def _input(spec: InputRange, with_symbols: bool) -> str:

@@ -105,5 +105,6 @@ def _activity(job: Job) -> str:
         return f"queued for {job.target}" + (f", again after attempt {job.attempts}" if job.attempts else "")
     if job.state is JobState.RUNNING:
         attempt = f", attempt {job.attempts}" if job.attempts > 1 else ""
-        return f"building on {job.worker}{attempt}" + (f": {job.stage}" if job.stage else "")
+        verb = "building" if job.kind == "build" else "running"
+        return f"{verb} on {job.worker}{attempt}" + (f": {job.stage}" if job.stage else "")
     return f"{job.state.value}{', from the cache' if job.cached else ''}"

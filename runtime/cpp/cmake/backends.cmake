@@ -56,7 +56,7 @@ if(ENGINESMITH_WITH_${product})
     if(ENGINESMITH_${product}_LIBRARY AND ENGINESMITH_${product}_INCLUDE_DIR AND TARGET CUDA::cudart
             AND (backend STREQUAL "rtx" OR ENGINESMITH_TENSORRT_PLUGIN_LIBRARY))
         target_sources(enginesmith_runtime PRIVATE
-            src/tensorrt/backend.cpp src/tensorrt/compatibility.cpp src/tensorrt/context.cpp)
+            src/tensorrt/backend.cpp src/tensorrt/compatibility.cpp src/tensorrt/context.cpp src/tensorrt/plugins.cpp)
         target_include_directories(enginesmith_runtime SYSTEM PRIVATE "${ENGINESMITH_${product}_INCLUDE_DIR}")
         target_compile_definitions(enginesmith_runtime PRIVATE ENGINESMITH_TENSORRT_BACKEND="${backend}")
         target_link_libraries(enginesmith_runtime PRIVATE "${ENGINESMITH_${product}_LIBRARY}" CUDA::cudart ${CMAKE_DL_LIBS})

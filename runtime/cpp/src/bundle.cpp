@@ -2,7 +2,6 @@
 
 #include <archive.h>
 #include <archive_entry.h>
-#include <openssl/evp.h>
 #include <unistd.h>
 #include <zlib.h>
 
@@ -15,6 +14,7 @@
 #include <string_view>
 
 #include "error.h"
+#include "sha256.h"
 
 namespace enginesmith {
 namespace {
@@ -105,29 +105,6 @@ private:
     std::vector<char> chunk_ = std::vector<char>(CHUNK_BYTES);
     std::unique_ptr<gzFile_s, int (*)(gzFile)> gzip_{nullptr, gzclose};
     std::unique_ptr<archive, int (*)(archive*)> handle_{archive_read_new(), archive_read_free};
-};
-
-class Sha256 {
-public:
-    Sha256() { check(context_ && EVP_DigestInit_ex(context_.get(), EVP_sha256(), nullptr)); }
-
-    void update(std::string_view bytes) { check(EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size())); }
-
-    std::string hex() {
-        unsigned char digest[32];
-        check(EVP_DigestFinal_ex(context_.get(), digest, nullptr));
-        constexpr const char* DIGITS = "0123456789abcdef";
-        std::string text;
-        for (unsigned char byte : digest) text += {DIGITS[byte >> 4], DIGITS[byte & 15]};
-        return text;
-    }
-
-private:
-    static void check(bool succeeded) {
-        if (!succeeded) fail(ERROR_EXECUTION_FAILED, "OpenSSL cannot compute a SHA-256", "check its configuration");
-    }
-
-    std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> context_{EVP_MD_CTX_new(), EVP_MD_CTX_free};
 };
 
 // Whether `name`, joined to a folder, stays below it on every platform.

@@ -74,6 +74,13 @@ public:
         return value_->get<double>();
     }
 
+    // A flag that is false where it is absent.
+    bool isSet(const std::string& key) const {
+        const std::optional<Field> field = find(key);
+        if (field) field->require(field->value_->is_boolean(), "expected true or false");
+        return field && field->value_->get<bool>();
+    }
+
     // The items of a list that may be absent.
     std::vector<Field> list(const std::string& key) const {
         const std::optional<Field> field = find(key);
@@ -239,11 +246,23 @@ Signature readSignature(const Field& root) {
 }
 
 BuiltBy readBuiltBy(const Field& field) {
-    BuiltBy builtBy{field["backend"].text(), field["version"].text(), field["platform"].text(), {}, {}};
+    BuiltBy builtBy;
+    builtBy.backend = field["backend"].text();
+    builtBy.version = field["version"].text();
+    builtBy.platform = field["platform"].text();
     const std::string& backend = builtBy.backend;
     field.require(backend == "cpu" || backend == "tensorrt" || backend == "rtx", "unknown backend " + backend);
     if (const auto gpus = field.find("compute_capabilities")) builtBy.computeCapabilities = gpus->integers();
     if (const auto device = field.find("device")) builtBy.device = device->text();
+    builtBy.hardwareCompatible = field.isSet("hardware_compatible");
+    builtBy.versionCompatible = field.isSet("version_compatible");
+    builtBy.weightStreaming = field.isSet("weight_streaming");
+    if (const auto core = field.find("dla_core"))
+        builtBy.dlaCore = static_cast<std::int32_t>(core->integer(0, MAX_SIZE));
+    for (const Field& library : field.list("plugin_libraries")) {
+        builtBy.pluginLibraries.push_back({library["sha256"].text(), {}});
+        for (const Field& name : library.list("plugins")) builtBy.pluginLibraries.back().plugins.push_back(name.text());
+    }
     return builtBy;
 }
 

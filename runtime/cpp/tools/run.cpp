@@ -23,6 +23,7 @@ Options:
   --output-dir DIR     Write each output to DIR/<name>.npy.
   --ranges             Print the inputs' ranges and do not run. Needs no GPU.
   --gpu N              The GPU of a TensorRT engine. [default: 0]
+  --plugin LIB.so      A plugin library that the engine was compiled with. Repeatable.
   --threads N          The threads of a cpu engine. [default: one for each core]
   --onnxruntime FILE   The libonnxruntime to load.
   -h, --help           Show this message and exit.
@@ -95,6 +96,8 @@ Arguments parseArguments(const std::vector<std::string>& words) {
             arguments.outputDir = value();
         } else if (option == "--gpu") {
             arguments.options.gpu = parseNumber(option, value());
+        } else if (option == "--plugin") {
+            arguments.options.plugins.push_back(value());
         } else if (option == "--threads") {
             arguments.options.threads = parseNumber(option, value());
         } else if (option == "--onnxruntime") {

@@ -27,6 +27,7 @@ class CpuRunner:
         self._path = path
         self._threads = settings.threads or 0
         self._float16_io = settings.float16_io
+        self._weights_in_place = settings.weights_in_place
         self._session = self._open()
         self._outputs = [output.name for output in self._session.get_outputs()]
         self._passed_through = [each.name for each in self._session.get_inputs() if each.name in self._outputs]
@@ -67,8 +68,17 @@ class CpuRunner:
         options.intra_op_num_threads = self._threads
         # Without this, int8 products saturate on x86 processors that lack VNNI.
         options.add_session_config_entry("session.x64quantprecision", "1")
+        # Without this, a product with quantised weights rounds its other operand to int8.
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+        disabled = []
         if self._float16_io:  # on a float16 Transpose before a Cast, this fusion makes loading crash
-            options.add_session_config_entry("optimization.disable_specified_optimizers", "MatmulTransposeFusion")
+            disabled.append("MatmulTransposeFusion")
+        if self._weights_in_place:
+            disabled.append("ConstantFolding")
+            options.add_session_config_entry("session.disable_prepacking", "1")
+            options.enable_mem_pattern = options.enable_cpu_mem_arena = False
+            options.execution_order = self._ort.ExecutionOrder.PRIORITY_BASED  # or all weights are converted first
+        options.add_session_config_entry("optimization.disable_specified_optimizers", ";".join(disabled))
         if profile_prefix:
             options.enable_profiling = True
             options.profile_file_prefix = profile_prefix
@@ -90,7 +100,9 @@ class CpuRunner:
         except Exception as error:
             raise ExecutionError(
                 f"ONNX Runtime could not run the model: {error}",
-                "check the inputs' values, such as indices and token ids, against what the model takes",
+                "this machine ran out of memory: free some, or pass smaller inputs"
+                if is_out_of_memory(error)
+                else "check the inputs' values, such as indices and token ids, against what the model takes",
             ) from error
 
 
@@ -104,3 +116,8 @@ def _layers(events: list[dict[str, Any]], runs: int) -> list[Layer]:
             microseconds[event["name"].removesuffix(_NODE_EVENT), event["args"]["op_name"]] += event["dur"]
             free_from = event["ts"] + event["dur"]
     return [Layer(name, op_type, total / runs / 1000) for (name, op_type), total in microseconds.items()]
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether ONNX Runtime failed for want of memory, which says nothing about the graph."""
+    return any(sign in str(error) for sign in ("bad_alloc", "Failed to allocate"))

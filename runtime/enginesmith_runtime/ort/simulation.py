@@ -11,7 +11,7 @@ from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 from enginesmith_runtime.ort.runner import CpuRunner
 from enginesmith_runtime.runner import RunnerSettings
 from enginesmith_runtime.session import Session
-from enginesmith_shared.formats.onnx_files import save_onnx
+from enginesmith_shared.formats.onnx_files import save_mapped, save_onnx
 from enginesmith_shared.formats.signature import Signature
 from enginesmith_shared.graph.inference import infer
 from enginesmith_shared.graph.rounding import round_each_node
@@ -20,11 +20,13 @@ from enginesmith_shared.sparse.nodes import DOMAIN
 from enginesmith_shared.targets import Target
 
 
-def simulated_session(model: ir.Model, signature: Signature, scratch: Path, threads: int | None = None) -> Session:
+def simulated_session(
+    model: ir.Model, signature: Signature, scratch: Path, threads: int | None = None, *, weights_in_place: bool = False
+) -> Session:
     """A session of a copy of `model`, which is saved in `scratch`."""
     path = scratch / "simulated.onnx"
-    save_onnx(with_real_rounding(model), path, external=True)
-    return Session(signature, "cpu", path, threads=threads)
+    save_mapped(with_real_rounding(model), path)
+    return Session(signature, "cpu", path, threads=threads, weights_in_place=weights_in_place)
 
 
 def prepared_session(model: ir.Model, signature: Signature, path: Path) -> Session:
@@ -36,11 +38,6 @@ def prepared_session(model: ir.Model, signature: Signature, path: Path) -> Sessi
     with tempfile.TemporaryDirectory(prefix="enginesmith-", ignore_cleanup_errors=True) as folder:
         save_onnx(model, Path(folder, "lowered.onnx"))
         return Session(signature, "cpu", Path(folder, "lowered.onnx"))
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """Whether ONNX Runtime failed for want of memory, which says nothing about the graph."""
-    return any(sign in str(error) for sign in ("bad_alloc", "Failed to allocate"))
 
 
 def with_real_rounding(model: ir.Model) -> ir.Model:

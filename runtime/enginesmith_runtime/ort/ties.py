@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import cache, cached_property
 
@@ -21,17 +21,22 @@ from enginesmith_shared.graph.edit import sorted_copy
 from enginesmith_shared.graph.inference import infer
 from enginesmith_shared.graph.opset import raise_opset
 from enginesmith_shared.graph.picked_rows import follow_picked_rows
-from enginesmith_shared.graph.walk import op_of, operands
-from enginesmith_shared.graph.writer import INT64, OPSET, Tensor, Writer
+from enginesmith_shared.graph.suppression_ties import after_suppression, is_suppression, lift_limits, mark_suppressions
+from enginesmith_shared.graph.walk import live_nodes, op_of, operands
+from enginesmith_shared.graph.writer import BOOL, FLOAT, INT64, OPSET, Tensor, Writer
 from enginesmith_shared.precisions import PRECISIONS, Precision
 from enginesmith_shared.rewrites.lowering import lower
 from enginesmith_shared.scoring.records import PickedRows, Ties
+from enginesmith_shared.scoring.rows import pool_rows
 from enginesmith_shared.sparse.capacities import fit_capacities
 from enginesmith_shared.targets import Target
 
 log = logging.getLogger("enginesmith.runtime")
 
-_MARGIN, _SECOND, _SHAPE = "enginesmith/margin", "enginesmith/second", "enginesmith/shape/"
+_MARGINS = "enginesmith/margins"
+_FLAGS = ("enginesmith/second", "enginesmith/pooled", "enginesmith/fewest")
+_SHAPE, _CROWDED = "enginesmith/shape/", "enginesmith/crowded/"
+_NO_MARGIN = 1e-9
 
 
 class TieFinder:
@@ -56,14 +61,17 @@ class TieFinder:
         def ties(precision: Precision) -> Ties:
             if self._split is None:
                 return Ties()
-            alternatives, rows = [], dict[str, PickedRows]()
-            for second in (False, True):
+            alternatives, margin, rows = [], PRECISIONS[precision].tie_margin, dict[str, PickedRows]()
+            for second, fewest in self._split.runs:
                 with suppress(EnginesmithError):  # a flip can lead where the model cannot go
-                    produced = self._split.run_tail(before_decisions(), PRECISIONS[precision].tie_margin, second)
+                    produced = self._split.run_tail(before_decisions(), margin, second, fewest=fewest)
                     flipped = visible_outputs(self._signature, produced)
                     alternatives.append(_changed_outputs(outputs, flipped))
                     rows = self._split.picked_rows(produced) | rows
-            return Ties(alternatives, rows) if any(alternatives) else Ties()
+            if not any(alternatives):
+                return Ties()
+            visible = {name: each for name, each in rows.items() if name in outputs}
+            return Ties(alternatives, rows, self._split.pool(before_decisions(), margin, visible))
 
         return ties
 
@@ -74,6 +82,7 @@ class TieFinder:
         try:
             model = sorted_copy(self._model)
             fit_capacities(model)
+            mark_suppressions(model)
             lower(model, Target("cpu"))
             raise_opset(model, OPSET)
             infer(model)
@@ -89,34 +98,73 @@ def _changed_outputs(outputs: Arrays, other: Arrays) -> Arrays:
 
 
 class _SplitGraph:
-    """The graph cut in two before its decisions, so that the head, most of the work, runs once for a sample."""
+    """The graph with its ties flipped, cut in two so that the head, most of the work, runs once for a sample."""
 
     def __init__(self, model: ir.Model) -> None:
         self._graph = model.graph
-        self._affected = _downstream(model.graph)
-        read = [value for node in model.graph if node in self._affected for value in operands(node)]
-        made_in_head = (
-            value
-            for value in (*read, *model.graph.outputs)
-            if value.producer() is not None and value.producer() not in self._affected
-        )
+        self._decisions = decisions.find_decisions(model.graph)
+        self._affected = _downstream(model.graph, [value for node in self._decisions for value in node.outputs])
+        self.runs = [(False, False), (True, False), *[(True, True)] * any(map(is_suppression, self._decisions))]
+        """`second` and `fewest`, for each alternative."""
+        later = after_suppression(model.graph)
+        # Where one NMS feeds another, the rows that might come out are too many to gather.
+        pooled = [] if any(map(is_suppression, later)) else [*filter(is_suppression, model.graph), *later]
+        self._pooled = {value.name for node in pooled for value in node.outputs}
+
+        flipped = model.clone()
+        varying = _downstream(flipped.graph, _flip(flipped.graph))
+        read = [value for node in flipped.graph if node in varying for value in operands(node)]
         # A constant is cheaper to make again, and a value of unknown type cannot be an input.
         crossing = [
             str(value.name)
-            for value in dict.fromkeys(made_in_head)
+            for value in dict.fromkeys((*read, *flipped.graph.outputs))
+            if value.producer() is not None and value.producer() not in varying
             if isinstance(value.type, ir.TensorType) and op_of(value.producer()) != "Constant"
         ]
-        self._head = open_graph(_head(model.clone(), crossing)) if crossing else None
-        tail = _tail(model.clone(), crossing)
+        self._head = open_graph(_head(flipped.clone(), crossing)) if crossing else None
+        tail = _tail(flipped, crossing)
         self._tail_inputs = [str(value.name) for value in graph_inputs(tail)]
         self._tail = open_graph(tail)
 
     def run_head(self, inputs: Arrays) -> Arrays:
         return {**inputs, **(self._head.run(inputs, 0) if self._head else {})}
 
-    def run_tail(self, known: Arrays, margin: float, second: bool) -> Arrays:
-        known = {**known, _MARGIN: np.array(margin, np.float32), _SECOND: np.array(second)}
+    def run_tail(
+        self, known: Arrays, margin: float, second: bool, only: Collection[ir.Node] = (), *, fewest: bool = False
+    ) -> Arrays:
+        """With `only`, the other decisions stay as they are, and NMS keeps all that it might."""
+        margins = np.array([_NO_MARGIN if only and node not in only else margin for node in self._decisions], "f")
+        flags = dict(zip(_FLAGS, map(np.array, (second, bool(only), fewest)), strict=True))
+        known = {**known, _MARGINS: margins, **flags}
         return known | self._tail.run({name: known[name] for name in self._tail_inputs}, 0)
+
+    def pool(self, known: Arrays, margin: float, rows: Mapping[str, PickedRows]) -> Arrays:
+        """Every row that NMS might give these outputs, with each label that it might have.
+
+        Nothing, if they come from a top-k at whose cut too many tie to gather, as the cells of an empty frame do.
+        """
+        layout = {name: each for name, each in rows.items() if name in self._pooled}
+        if not layout:
+            return {}
+        labels = [node for node in self._decisions if op_of(node) in decisions.ARG_BEST]
+        others = [node for node in self._decisions if node not in labels]
+        suppressions, crowded = list(filter(is_suppression, others)), set[ir.Node]()
+
+        def rows_of(second: bool, only: list[ir.Node]) -> Arrays:
+            run = self.run_tail(known, margin, second, only)
+            crowded.update(node for number, node in enumerate(self._decisions) if run.get(f"{_CROWDED}{number}"))
+            return {name: run[name] for name in layout}
+
+        def count(runs: list[Arrays]) -> list[int]:
+            return [each.size for each in pool_rows(runs, layout).values()]
+
+        try:
+            runs = [rows_of(False, suppressions), rows_of(False, others), rows_of(True, others)]
+            if crowded and count([runs[0], rows_of(True, [*suppressions, *crowded])]) != count(runs[:1]):
+                return {}
+            return pool_rows([*runs, *(rows_of(False, [*others, node]) for node in labels)], layout)
+        except EnginesmithError:  # what follows takes only so many rows
+            return {}
 
     def picked_rows(self, produced: Arrays) -> dict[str, PickedRows]:
         shapes = {
@@ -125,26 +173,47 @@ class _SplitGraph:
         return follow_picked_rows(self._graph, self._affected, shapes)
 
 
-def _downstream(graph: ir.Graph) -> set[ir.Node]:
-    """The decisions, and every node that depends on one."""
-    affected = set(decisions.find_decisions(graph))
+def _downstream(graph: ir.Graph, values: Iterable[ir.Value]) -> set[ir.Node]:
+    """The nodes that make these values, and those that depend on them."""
+    reached, nodes = set(values), set[ir.Node]()
     for node in graph:
-        if any(value.producer() in affected for value in operands(node)):
-            affected.add(node)
-    return affected
+        if not reached.isdisjoint((*node.outputs, *operands(node))):
+            reached.update(node.outputs)
+            nodes.add(node)
+    return nodes
+
+
+def _flip(graph: ir.Graph) -> list[ir.Value]:
+    """Flip the graph's ties, and have it give the shape of each value that depends on one. Returns the new inputs."""
+    found, writer = decisions.find_decisions(graph), Writer(_SHAPE)
+    affected = _downstream(graph, [value for node in found for value in node.outputs])
+    for value in (value for node in graph if node in affected for value in node.outputs):
+        if value.name and isinstance(value.type, ir.TensorType):
+            shape = Tensor(writer, value).op("Shape", dtype=INT64).value
+            shape.name = f"{_SHAPE}{value.name}"
+            graph.outputs.append(shape)
+    graph.extend(writer.take())
+    controls = [ir.val(_MARGINS, FLOAT, [len(found)]), *(ir.val(name, BOOL, ()) for name in _FLAGS)]
+    graph.inputs.extend(controls)
+    lift_limits(after_suppression(graph), controls[2])
+    for number, crowded in decisions.flip_ties(found, *controls).items():
+        crowded.name = f"{_CROWDED}{number}"
+        graph.outputs.append(crowded)
+    return controls
 
 
 def _head(model: ir.Model, crossing: list[str]) -> ir.Model:
-    values = {value.name: value for node in model.graph for value in node.outputs}
-    model.graph.outputs.clear()
-    model.graph.outputs.extend(values[name] for name in crossing)
-    return model
+    graph = model.graph
+    values = {value.name: value for node in graph for value in node.outputs}
+    graph.outputs.clear()
+    graph.outputs.extend(values[name] for name in crossing)
+    for value in [value for value in graph.inputs if value.name in (_MARGINS, *_FLAGS)]:
+        graph.inputs.remove(value)
+    return _pruned(model)
 
 
 def _tail(model: ir.Model, crossing: list[str]) -> ir.Model:
-    """The rest, with its ties flipped. It also gives the shape of each value that depends on a decision."""
-    graph, affected = model.graph, _downstream(model.graph)
-    found = decisions.find_decisions(graph)
+    graph = model.graph
     values = {value.name: value for node in graph for value in node.outputs}
     for name in crossing:
         made = values[name]
@@ -154,14 +223,10 @@ def _tail(model: ir.Model, crossing: list[str]) -> ir.Model:
         made.name = f"{name}/in_head"
         made.replace_all_uses_with(given)
         graph.inputs.append(given)
-    writer = Writer(_SHAPE)
-    for value in (value for node in graph if node in affected for value in node.outputs):
-        if value.name and isinstance(value.type, ir.TensorType):
-            shape = Tensor(writer, value).op("Shape", dtype=INT64).value
-            shape.name = f"{_SHAPE}{value.name}"
-            graph.outputs.append(shape)
-    graph.extend(writer.take())
-    controls = ir.val(_MARGIN, ir.DataType.FLOAT, ()), ir.val(_SECOND, ir.DataType.BOOL, ())
-    graph.inputs.extend(controls)
-    decisions.flip_ties(found, *controls)
+    return _pruned(model)
+
+
+def _pruned(model: ir.Model) -> ir.Model:
+    """onnx-ir's own pass keeps what an unused loop reads."""
+    model.graph.remove(set(model.graph).difference(live_nodes(model.graph)))
     return model

@@ -73,7 +73,7 @@ class Pool:
     def take(self, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int | None) -> GpuArray:
         """The GPU must be current."""
         memory = self._spare.pop() if self._spare else _Memory(self._driver, self._gpu)
-        loan = _Loan(memory, weakref.ref(self._spare))
+        loan = _Loan(memory, self._spare)
         address = memory.buffer.reserve(math.prod(shape) * dtype.itemsize)
         return GpuArray(address, shape, dtype, None, stream, loan, self._gpu)
 
@@ -87,14 +87,15 @@ class _Memory:
         weakref.finalize(self, _free, self.buffer, Context(driver, gpu)).atexit = False
 
 
-@dataclass
 class _Loan:
-    memory: _Memory
-    spare: weakref.ref[deque[_Memory]]
+    def __init__(self, memory: _Memory, spare: deque[_Memory]) -> None:
+        # The finaliser holds the memory. Held here, a loan in a garbage cycle would free it under queued work.
+        weakref.finalize(self, _give_back, memory, weakref.ref(spare)).atexit = False
 
-    def __del__(self) -> None:
-        if (spare := self.spare()) is not None:
-            spare.append(self.memory)
+
+def _give_back(memory: _Memory, pool: weakref.ref[deque[_Memory]]) -> None:
+    if (spare := pool()) is not None:
+        spare.append(memory)
 
 
 def _free(buffer: Buffer, context: Context) -> None:

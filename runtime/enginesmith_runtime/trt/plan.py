@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from enginesmith_runtime.runner import RunnerSettings
 from enginesmith_runtime.trt.library import load_tensorrt, logger_of, register_bundled_plugins, start
-from enginesmith_shared.backends import BACKENDS, Backend
-from enginesmith_shared.errors import ExecutionError
+from enginesmith_runtime.trt.plugins import find_libraries, load_library
+from enginesmith_shared.backends import BACKENDS
+from enginesmith_shared.errors import ExecutionError, IncompatibleEngineError
+from enginesmith_shared.formats.manifest import BuiltBy
+from enginesmith_shared.system.files import StrPath
 
 
 class Plan:
-    def __init__(self, backend: Backend, path: Path) -> None:
+    def __init__(self, path: Path, settings: RunnerSettings) -> None:
+        backend, built_by = settings.backend, settings.built_by
         self.trt = load_tensorrt(backend)
         self.product = f"{BACKENDS[backend].product} {self.trt.__version__}"
         self.is_rtx = backend == "rtx"
@@ -21,7 +26,14 @@ class Plan:
         self._runtime = start(backend, "Runtime")
         if not self.is_rtx:
             register_bundled_plugins(self.trt)
+        if built_by:
+            self._configure(built_by, settings.plugins)
         self.engine = self.require("load the engine", self._runtime.deserialize_cuda_engine, path.read_bytes())
+        if built_by and built_by.weight_streaming and self.engine.streamable_weights_size:
+            budget = self.engine.get_weight_streaming_automatic_budget()
+            self.engine.weight_streaming_budget_v2 = budget  # the bindings drop its result
+            if self.engine.weight_streaming_budget_v2 != budget:
+                raise self.failure("stream the weights")
         # TensorRT for RTX compiles kernels for each context. It keeps neither of these two alive itself.
         self._config: Any = None
         self._kernel_cache: Any = None
@@ -29,6 +41,20 @@ class Plan:
             self._config = self.require("create a runtime config", self.engine.create_runtime_config)
             self._kernel_cache = self.require("create a kernel cache", self._config.create_runtime_cache)
             self.require("use its kernel cache", self._config.set_runtime_cache, self._kernel_cache)
+
+    def _configure(self, built_by: BuiltBy, plugins: Sequence[StrPath]) -> None:
+        needed = built_by.plugin_libraries
+        for library, file in zip(needed, find_libraries(needed, plugins), strict=True):
+            load_library(self.trt, file, library.plugins)
+        if built_by.version_compatible:
+            self._runtime.engine_host_code_allowed = True
+        if (core := built_by.dla_core) is not None:
+            if core >= (count := self._runtime.num_DLA_cores):
+                raise IncompatibleEngineError(
+                    f"the engine needs DLA core {core}, and this machine has {count} DLA cores",
+                    "compile it without --dla-core, or with a core that is here",
+                )
+            self._runtime.DLA_core = core
 
     def require(self, action: str, call: Callable[..., Any], *args: Any) -> Any:
         """Make a TensorRT call. Some fail with False or None and some by raising; all give the cause to the logger."""

@@ -54,7 +54,7 @@ class TensorRTRunner:
             self._stream = Stream(driver, gpu)
             on_failure.callback(self._stream.close)
             with self._stream.current(), ExitStack() as unload:
-                self._plan = Plan(backend, path)
+                self._plan = Plan(path, settings)
                 unload.callback(self._plan.close)
                 self._tensors = list_tensors(self._plan, self._stream, settings.unread)
                 self._pools = {each.name: Pool(driver, gpu) for each in self._tensors if not each.is_input}

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from enginesmith_server.blobs.store import Store, Stored
-from enginesmith_server.errors import storage_full
 from enginesmith_shared.system.files import CHUNK_BYTES
 
 SPARE_BYTES = 16 << 20
@@ -19,13 +19,15 @@ SPARE_BYTES = 16 << 20
 
 
 class LocalStore(Store):
+    folder: Path
+
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._staging = folder / "incoming"
-        self.ping()
+        self._make_folders()
 
     def path(self, name: str) -> Path:
-        return self._folder / name[:2] / name
+        return self.folder / name[:2] / name
 
     def stat(self, name: str) -> Stored | None:
         try:
@@ -42,9 +44,7 @@ class LocalStore(Store):
 
     @contextmanager
     def stage(self, size: int) -> Iterator[IO[bytes]]:
-        self.ping()
-        if shutil.disk_usage(self._staging).free < size + SPARE_BYTES:
-            raise storage_full()
+        self._make_folders()
         path = self._staging / secrets.token_hex(16)
         try:
             with path.open("xb") as file:
@@ -68,10 +68,20 @@ class LocalStore(Store):
                     path.unlink()
 
     def ping(self) -> None:
-        self._staging.mkdir(parents=True, exist_ok=True)
+        """A quota, or a disk that has turned read-only, shows only in a write."""
+        self._make_folders()
+        with tempfile.TemporaryFile(dir=self._staging) as file:
+            file.write(b"\0")
+
+    def shortfall(self, size: int) -> int:
+        self._make_folders()
+        return max(size + SPARE_BYTES - shutil.disk_usage(self._staging).free, 0)
 
     def link_or_copy(self, name: str, path: Path) -> None:
         try:
             path.symlink_to(self.path(name).absolute())
         except OSError:  # Windows keeps links for administrators
             super().link_or_copy(name, path)
+
+    def _make_folders(self) -> None:
+        self._staging.mkdir(parents=True, exist_ok=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
@@ -15,6 +16,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from enginesmith_server.blobs.store import Store, Stored
 from enginesmith_server.errors import ApiError, storage_full
+from enginesmith_server.log import log
 from enginesmith_shared.errors import InputError
 from enginesmith_shared.protocol.rest import UploadTicket
 from enginesmith_shared.system.files import CHUNK_BYTES
@@ -28,6 +30,7 @@ _CONFIG = Config(
 )  # fmt: skip
 _PARTS = TransferConfig(max_concurrency=2, preferred_transfer_client="classic")
 _PARTS.max_in_memory_upload_chunks = 3  # of 8 MiB each
+_AWS_HOST = re.compile(r"\.amazonaws\.com(\.cn)?/?$")
 _GONE = ("404", "NoSuchKey", "412", "PreconditionFailed")
 
 
@@ -35,16 +38,21 @@ class S3Store(Store):
     def __init__(self, bucket: str, prefix: str, public_url: str | None) -> None:
         self._bucket = bucket
         self._prefix = f"{prefix}/" if prefix else ""
+        self._warned_of_multipart = False
         try:
             session = boto3.session.Session()
             self._client = session.client("s3", config=_CONFIG)
-            self._signer = session.client("s3", config=_CONFIG, endpoint_url=public_url) if public_url else self._client
+            region = self._open_bucket()
+            endpoint = public_url or self._client.meta.endpoint_url
+            # On AWS, boto3 would sign for the global host, which regions opened since 2019 reject.
+            is_aws = _AWS_HOST.search(endpoint) is not None
+            config = _CONFIG.merge(Config(s3={"addressing_style": "virtual"})) if is_aws else _CONFIG
+            self._signer = session.client("s3", region_name=region, config=config, endpoint_url=public_url)
         except (BotoCoreError, ValueError) as error:
             hint = (
                 "check the AWS_ variables and ENGINESMITH_STORE_PUBLIC_URL; an endpoint starts with http:// or https://"
             )
             raise InputError(f"the S3 settings cannot be used: {error}", hint) from error
-        self._create_bucket_if_missing()
 
     def stat(self, name: str) -> Stored | None:
         return self._stat(self._blob(name))
@@ -74,12 +82,33 @@ class S3Store(Store):
                 for entry in page.get("Contents", ()):
                     if entry["LastModified"].timestamp() < older_than:
                         self._client.delete_object(Bucket=self._bucket, Key=entry["Key"])
+            self._abort_multipart_uploads(older_than)
 
     def ping(self) -> None:
         with self._translated():
             self._client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
 
-    def _create_bucket_if_missing(self) -> None:
+    def _abort_multipart_uploads(self, older_than: float) -> None:
+        """Those of a gateway that was killed. Their parts are billed, and no listing of objects shows them."""
+        ours = self._blob("")["Key"]
+        try:
+            # MinIO takes a prefix here for a whole key, so the list is filtered on this side.
+            for page in self._client.get_paginator("list_multipart_uploads").paginate(Bucket=self._bucket):
+                for each in page.get("Uploads", ()):
+                    if each["Key"].startswith(ours) and each["Initiated"].timestamp() < older_than:
+                        with suppress(self._client.exceptions.NoSuchUpload):
+                            self._client.abort_multipart_upload(
+                                Bucket=self._bucket, Key=each["Key"], UploadId=each["UploadId"]
+                            )
+        except ClientError as error:
+            if _code(error) not in ("AccessDenied", "NotImplemented"):
+                raise
+            if not self._warned_of_multipart:
+                log.warning("unfinished multipart uploads cannot be aborted; add a lifecycle rule: %s", error)
+            self._warned_of_multipart = True
+
+    def _open_bucket(self) -> str:
+        """Create the bucket if it is missing, and return its region, which need not be the configured one."""
         region, errors = self._client.meta.region_name, self._client.exceptions
         place = (
             {}
@@ -88,10 +117,12 @@ class S3Store(Store):
         )
         with self._translated():
             try:
-                self._client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
+                answer = self._client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
+                region = answer["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region") or region
             except errors.NoSuchBucket:
                 with suppress(errors.BucketAlreadyOwnedByYou):  # another gateway was quicker
                     self._client.create_bucket(Bucket=self._bucket, **place)
+        return str(region)
 
     def download_url(self, name: str, disposition: str) -> str | None:
         return self._sign("get_object", **self._blob(name), ResponseContentDisposition=disposition)
@@ -147,7 +178,7 @@ class S3Store(Store):
         try:
             yield
         except (BotoCoreError, ClientError) as error:
-            code = error.response.get("Error", {}).get("Code") if isinstance(error, ClientError) else None
+            code = _code(error)
             if code in _GONE:
                 raise FileNotFoundError(str(error)) from error
             if code in ("XMinioStorageFull", "QuotaExceeded", "XMinioAdminBucketQuotaExceeded"):
@@ -157,3 +188,7 @@ class S3Store(Store):
                 f"the gateway cannot use its bucket {self._bucket}: {error}",
                 "check ENGINESMITH_STORE_URL and the AWS_ settings of the gateway",
             ) from error
+
+
+def _code(error: Exception) -> str | None:
+    return error.response.get("Error", {}).get("Code") if isinstance(error, ClientError) else None

@@ -15,14 +15,17 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from sqlalchemy import select
+from sqlalchemy.exc import OperationalError
 
+from enginesmith_server.blobs.eviction import Eviction, being_removed
 from enginesmith_server.blobs.local import LocalStore
 from enginesmith_server.blobs.store import Store, Stored
 from enginesmith_server.db.database import Database, Transaction
 from enginesmith_server.db.tables import blobs
-from enginesmith_server.errors import ApiError, require_at_most
+from enginesmith_server.errors import ApiError, require_at_most, storage_full
 from enginesmith_server.log import log
-from enginesmith_server.settings import Settings
+from enginesmith_server.policy import read_policy
+from enginesmith_server.settings import Policy, Settings
 from enginesmith_shared.errors import InputError
 
 
@@ -49,6 +52,7 @@ class BlobService:
         self.store = store
         self._database = database
         self._settings = settings
+        self.eviction = Eviction(database, store)
 
     def size_of(self, sha256: str, *, rehash: bool = False) -> int | None:
         """The size of a sound blob, which counts as a use of it. `rehash` hashes even a file that looks unchanged."""
@@ -57,21 +61,35 @@ class BlobService:
             return None
         with self._database.read() as sql:
             entry = sql.execute(select(blobs).where(blobs.c.sha256 == sha256)).first()
+            policy = read_policy(sql, self._settings) or Policy()
         if entry and entry.used_at is None:
             return None
         if entry and entry.revision == stored.revision and not rehash:
-            fresh = self._database.now() - entry.used_at < self._settings.retention_grace_seconds / 100
-            if fresh:
+            if self._database.now() - entry.used_at < policy.retention_grace_seconds / 100:
                 return stored.size
         elif not self._is_sound(sha256, stored):
             return None
-        return stored.size if self._enter(sha256, stored.size, stored.revision) else None
+        try:
+            return stored.size if self._enter(sha256, stored.size, stored.revision) else None
+        except OperationalError:  # a database on a full disk cannot note the use, and the file can still be served
+            return stored.size
 
     def missing(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if self.size_of(name) is None]
 
     def check_size(self, size: int) -> None:
         require_at_most(size, self._settings.max_upload_bytes, "the file", "MAX_UPLOAD_BYTES")
+
+    def require_room(self, size: int) -> None:
+        """Evict what it takes for a file to fit, or refuse it."""
+        if not self.store.shortfall(size):
+            return
+        with self._database.read() as sql:
+            policy = read_policy(sql, self._settings)
+        if policy:
+            self.eviction.make_room(policy, size)
+        if self.store.shortfall(size):
+            raise storage_full()
 
     def complete_direct_upload(self, sha256: str) -> None:
         """Turn what was sent to a presigned address into a blob. Many stores take any body there, so it is hashed."""
@@ -122,6 +140,7 @@ class Upload:
 
     def __init__(self, blobs: BlobService, sha256: str, declared_size: int) -> None:
         blobs.check_size(declared_size)
+        blobs.require_room(declared_size)
         self._blobs = blobs
         self._sha256 = sha256
         self._digest = hashlib.sha256()
@@ -148,7 +167,7 @@ class Upload:
 
 
 def _being_removed(transaction: Transaction, sha256: str) -> bool:
-    query = select(blobs.c.sha256).where(blobs.c.sha256 == sha256, blobs.c.used_at.is_(None))
+    query = select(blobs.c.sha256).where(blobs.c.sha256 == sha256, being_removed(transaction.now))
     return transaction.sql.execute(query).first() is not None
 
 

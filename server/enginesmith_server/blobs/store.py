@@ -22,6 +22,9 @@ class Stored:
 class Store(ABC):
     """A store trusts the names that it is given. Reading a file that is not there raises `FileNotFoundError`."""
 
+    folder: Path | None = None
+    """Where the files are, for a store on this machine's disk."""
+
     @abstractmethod
     def stat(self, name: str) -> Stored | None: ...
 
@@ -46,6 +49,10 @@ class Store(ABC):
     @abstractmethod
     def ping(self) -> None:
         """Raise unless the store can be used."""
+
+    def shortfall(self, size: int) -> int:
+        """How many bytes must be freed before a file of `size` fits, as far as the store can tell."""
+        return 0
 
     def link_or_copy(self, name: str, path: Path) -> None:
         """Make the file readable at `path`."""

@@ -16,6 +16,7 @@ service = Table(
     Column("watched_at", Double, nullable=False),  # when some gateway last looked at the leases
     Column("cleaned_at", Double, nullable=False),  # when some gateway last began applying retention
     Column("link_secret", Text, nullable=False),  # signs download links, so that any gateway honours them
+    Column("policy", Text),  # what retention keeps, as JSON; NULL where that is not known
 )
 
 # What one caller asked for. Identical jobs point at one build.
@@ -34,12 +35,23 @@ jobs = Table(
     Column("search", Text, nullable=False),
     Column("document", Text, nullable=False),  # the Job's JSON, served as it is
     Column("request", Text, nullable=False),
+    Column("owner", Text),
+    Column("token_id", Text),  # whose limit it counts towards
+    Column("queued_at", Double),  # NULL unless it is queued
+    Column("deadline", Double),  # NULL unless it has a timeout and is unfinished
+    Column("pinned_bundle", Text),  # its bundle, while it is pinned
+    Column("last_change", BigInteger),  # `service.job_changes` after it last changed
     Index("jobs_by_id", "id", unique=True),
     Index("jobs_by_idempotency_key", "idempotency_key", unique=True),
     Index("jobs_by_build", "build_id"),
     Index("jobs_by_state", "state", "number"),
     Index("jobs_by_target", "target", "number"),
     Index("jobs_by_end", "finished_at"),
+    Index("jobs_by_owner", "owner", "number"),
+    Index("jobs_by_wait", "queued_at"),
+    Index("jobs_by_deadline", "deadline"),
+    Index("jobs_by_pinned_bundle", "pinned_bundle"),
+    Index("jobs_by_change", "last_change"),
 )
 
 builds = Table(
@@ -75,6 +87,9 @@ builds = Table(
     Column("preferred_device", Text),
     Column("device", Text),  # the GPU of the worker that took it last
     Column("failed_on", Text, nullable=False, server_default=""),  # workers' names, one a line, the latest last
+    Column("instance", Text),  # with `worker`, the process that took it last
+    Column("last_log_change", BigInteger),  # `service.log_changes` after its log last grew
+    Index("builds_by_log_change", "last_log_change"),
     Index("builds_by_spec", "spec_key"),
     Index("builds_by_state", "state", "target"),
 )
@@ -86,6 +101,14 @@ build_inputs = Table(
     Column("build_id", Text, primary_key=True),
     Column("sha256", Text, primary_key=True),
     Index("build_inputs_by_blob", "sha256"),
+)
+
+# The bundles whose engines this fleet built. Retention leaves them, since a bundle outlives its job.
+own_bundles = Table(
+    "own_bundles",
+    metadata,
+    Column("sha256", Text, primary_key=True),
+    Column("made_at", Double, nullable=False),
 )
 
 log_lines = Table(
@@ -105,14 +128,19 @@ tallies = Table(
     Column("amount", Double, nullable=False),
 )
 
+# One row for each process, since two may share a name.
 workers = Table(
     "workers",
     metadata,
     Column("name", Text, primary_key=True),
+    Column("instance", Text, primary_key=True),  # its name again, for a worker that announces none
     Column("circle", Text, nullable=False),
     Column("seen_at", Double, nullable=False),
     Column("live_until", Double, nullable=False),
     Column("announcement", Text, nullable=False),
+    Column("stopped", Boolean, nullable=False),  # whether it left in order
+    Column("drained_by", Text),
+    Column("served", Text),  # JSON: the owners who have had their turn in its present round
 )
 
 timing_caches = Table(
@@ -130,6 +158,7 @@ blobs = Table(
     Column("size", BigInteger, nullable=False),
     Column("revision", Text),  # of the stored file when it was last known to match its hash
     Column("used_at", Double),  # NULL while retention is removing it
+    Column("removing_until", Double),  # after this, the gateway that began to remove it is taken for gone
     Index("blobs_by_use", "used_at"),
 )
 
@@ -142,5 +171,9 @@ tokens = Table(
     Column("role", Text, nullable=False),
     Column("created_at", Double, nullable=False),
     Column("revoked_at", Double),
+    Column("expires_at", Double),
+    Column("used_at", Double),
+    Column("max_queued", Integer),
+    Column("max_priority", Integer),
     Index("tokens_by_secret", "secret_hash", unique=True),
 )

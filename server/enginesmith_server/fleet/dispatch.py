@@ -7,14 +7,15 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Row, select
+from sqlalchemy import Connection, Row, func, select
 
 from enginesmith_server.blobs.service import BlobService
 from enginesmith_server.db.database import Database, Transaction, as_datetime, key_of, storable
-from enginesmith_server.db.tables import builds, timing_caches, workers
+from enginesmith_server.db.tables import blobs, builds, timing_caches, workers
 from enginesmith_server.errors import ApiError, blobs_missing
 from enginesmith_server.fleet.notifier import WorkerNotifier
-from enginesmith_server.fleet.registry import Requirements, WorkerCapability, WorkerRegistry
+from enginesmith_server.fleet.queue import Turn, busy_processes, demand, take_turn
+from enginesmith_server.fleet.registry import Process, Requirements, WorkerRegistry
 from enginesmith_server.fleet.scope import FLEET, Scope
 from enginesmith_server.jobs import transitions
 from enginesmith_server.jobs.build_logs import append_log
@@ -26,6 +27,7 @@ from enginesmith_shared.protocol.workers import Announcement, Claim, Finish, Hea
 
 _HAND_BACKS = 3
 """Times the limit on attempts. Past it, the build itself may be what makes GPUs fail."""
+_NAMESAKE_SECONDS = 5.0  # five heartbeats
 
 
 @dataclass(frozen=True)
@@ -37,48 +39,72 @@ class Dispatch:
     scope: Scope
 
     def announce(self, announcement: Announcement) -> Terms:
+        process = Process.of(announcement.name, announcement.instance)
         with self.database.write() as transaction:
+            namesakes = select(func.max(workers.c.drained_by)).where(workers.c.name == process.name)
             transaction.put(
                 workers,
-                name=announcement.name,
+                **process._asdict(),
                 circle=self.scope.id,
                 announcement=announcement.model_dump_json(),
+                drained_by=transaction.sql.scalar(namesakes),
                 **self._liveness(transaction),
             )
         with self.database.read() as sql:
-            waiting = self._next_build(sql, WorkerRegistry(sql, self.scope.id), announcement.name)
-        return Terms(lease_seconds=self.settings.lease_seconds, work_waiting=waiting is not None)
+            registry = WorkerRegistry(sql, self.scope.id)
+            queued = demand(sql, self.scope, registry.targets_of(process))
+        waiting = any(registry.capability_for(process, Requirements.of(each)) for each in queued)
+        return Terms(lease_seconds=self.settings.lease_seconds, work_waiting=waiting)
 
-    def leave(self, worker: str) -> None:
+    def leave(self, announcement: Announcement) -> None:
+        process = Process.of(announcement.name, announcement.instance)
         with self.database.write() as transaction:
-            transaction.sql.execute(workers.update().where(workers.c.name == worker).values(live_until=0))
-            held = running_builds(transaction, builds.c.worker == worker)
+            transaction.sql.execute(workers.update().where(process.row()).values(live_until=0, stopped=True))
+            held = running_builds(transaction, process.builds())
             for build in held:
-                transitions.requeue(transaction, build, f"worker {worker} stopped")
+                if announcement.draining and not announcement.instance:
+                    # A worker of release 0.1, whose namesake may be the one with the build, and would then renew it.
+                    ends_at = min(build.lease_ends_at, transaction.now + _NAMESAKE_SECONDS)
+                    update_build(transaction, build.id, lease_ends_at=ends_at)
+                else:
+                    transitions.requeue(transaction, build, f"worker {process.name} stopped")
         if held:
             self.notify_idle_workers()
 
-    def claim(self, claim: Claim) -> Lease | None:
+    def set_drained(self, name: str, by: str | None) -> None:
+        """Give the workers of this name no more builds, also after they restart. With None, give them builds again."""
         with self.database.write() as transaction:
-            liveness = workers.update().where(workers.c.name == claim.worker, workers.c.circle == self.scope.id)
+            named = workers.update().where(workers.c.name == name, workers.c.circle == self.scope.id)
+            if not transaction.sql.execute(named.values(drained_by=by)).rowcount:
+                raise ApiError(
+                    "not_found", f"there is no worker {name!r}", "enginesmith workers list shows their names"
+                )
+        self.notify_idle_workers()
+
+    def claim(self, claim: Claim) -> Lease | None:
+        process = Process.of(claim.worker, claim.instance)
+        with self.database.write() as transaction:
+            liveness = workers.update().where(process.row(), workers.c.circle == self.scope.id)
             if not transaction.sql.execute(liveness.values(self._liveness(transaction))).rowcount:
                 raise ApiError("unknown_worker", f"worker {claim.worker} has not announced itself", "announce it first")
-            this_lease = (builds.c.worker == claim.worker, builds.c.lease_key == key_of(claim.token))
+            this_lease = (process.builds(), builds.c.lease_key == key_of(claim.token))
             if not running_builds(transaction, *this_lease):
-                found = self._next_build(transaction.sql, WorkerRegistry(transaction.sql, self.scope.id), claim.worker)
-                if not found:
+                if not (turn := take_turn(transaction, self.scope, process)):
                     return None
-                self._start(transaction, *found, claim.token)
+                self._start(transaction, turn, claim.token)
             build = running_builds(transaction, *this_lease)[0]
+            update_build(transaction, build.id, lease_ends_at=transaction.now + self.settings.lease_seconds)
             same_builder = (timing_caches.c.target == build.target, timing_caches.c.builder == _timed_by(build))
-            timing_cache = transaction.sql.scalar(select(timing_caches.c.sha256).where(*same_builder))
+            # The store is not asked, since the lease would run out while a slow one answers.
+            stored = (blobs.c.sha256 == timing_caches.c.sha256, blobs.c.used_at.is_not(None))
+            timing_cache = transaction.sql.scalar(select(timing_caches.c.sha256).where(*same_builder, *stored))
         return Lease(
             build_id=build.id,
             job_id=build.job_id,
             attempt=build.attempts,
             lease_seconds=self.settings.lease_seconds,
             spec=json.loads(build.spec),
-            timing_cache=timing_cache if timing_cache and not self.blobs.missing([timing_cache]) else None,
+            timing_cache=timing_cache,
         )
 
     def heartbeat(self, build_id: str, beat: Heartbeat) -> None:
@@ -107,75 +133,45 @@ class Dispatch:
     def notify_idle_workers(self) -> None:
         """Send one notification for each idle worker that a queued build is waiting for."""
         with self.database.read() as sql:
-            registry = WorkerRegistry(sql, self.scope.id)
-            busy = set(sql.scalars(select(builds.c.worker).where(builds.c.state == JobState.RUNNING.value)))
-            queue = self._queue(
-                sql,
-                {capability.terms.target for capability in registry.capabilities() if capability.worker not in busy},
-            )
+            registry, busy = WorkerRegistry(sql, self.scope.id), busy_processes(sql)
+            targets = {each.terms.target for each in registry.capabilities() if each.process not in busy}
+            queued = demand(sql, self.scope, targets)
         notified: Counter[str] = Counter()
-        for build in queue:
-            if notified[build.target] < sum(
-                capability.worker not in busy for capability in registry.eligible_workers(Requirements.of(build))
-            ):
-                notified[build.target] += 1
-                self.notifier.notify(build.target, build.job_id)
+        for alike in queued:
+            idle = sum(each.process not in busy for each in registry.eligible_workers(Requirements.of(alike)))
+            for _ in range(min(idle - notified[alike.target], alike.builds)):
+                notified[alike.target] += 1
+                self.notifier.notify(alike.target, alike.job_id)
 
-    def _queue(self, sql: Connection, targets: set[str]) -> list[Row[Any]]:
-        """The queued builds for `targets`, the most urgent first."""
-        column = builds.c
-        query = select(
-            column.id,
-            column.job_id,
-            column.target,
-            column.has_samples,
-            column.memory_floor,
-            column.needs,
-            column.attempts,
-            column.pinned_device,
-            column.preferred_device,
-            column.failed_on,
-        )
-        queued = (column.state == JobState.QUEUED.value, column.target.in_(targets), self.scope.wanted_builds())
-        return list(sql.execute(query.where(*queued).order_by(column.priority.desc(), column.created_at)))
-
-    def _next_build(
-        self, sql: Connection, registry: WorkerRegistry, worker: str
-    ) -> tuple[Row[Any], WorkerCapability] | None:
-        for build in self._queue(
-            sql, {capability.terms.target for capability in registry.capabilities() if capability.worker == worker}
-        ):
-            for capability in registry.eligible_workers(Requirements.of(build)):
-                if capability.worker == worker:
-                    return build, capability
-        return None
-
-    def _start(self, transaction: Transaction, build: Row[Any], capability: WorkerCapability, token: str) -> None:
-        attempts = build.attempts + 1
+    def _start(self, transaction: Transaction, turn: Turn, token: str) -> None:
+        capability, worker = turn.capability, turn.capability.process.name
+        attempts = transaction.sql.execute(
+            select(builds.c.attempts + 1).where(builds.c.id == turn.build_id)
+        ).scalar_one()
         update_build(
             transaction,
-            build.id,
+            turn.build_id,
             state=JobState.RUNNING.value,
             attempts=attempts,
-            worker=capability.worker,
+            worker=worker,
+            instance=capability.process.instance,
             circle=self.scope.id,
             builder=capability.terms.builder,
             toolchain=capability.toolchain,
             device=capability.gpu and storable(capability.gpu),
             lease_key=key_of(token),
-            lease_ends_at=transaction.now + self.settings.lease_seconds,
             started_at=transaction.now,
             attempt_log_lines=0,
         )
-        for job in waiting_jobs(transaction.sql, build.id):
+        for job in waiting_jobs(transaction.sql, turn.build_id):
             change_job(
                 transaction,
                 job,
                 "started",
-                f"on {capability.worker}",
+                f"on {worker}",
                 state=JobState.RUNNING,
                 attempts=attempts,
-                worker=capability.worker,
+                worker=worker,
                 started_at=job.started_at or as_datetime(transaction.now),
             )
 
@@ -191,13 +187,15 @@ class Dispatch:
             attempt_log_lines=max(build.attempt_log_lines, beat.log_offset + len(beat.log)),
         )
         transaction.sql.execute(
-            workers.update().where(workers.c.name == build.worker).values(self._liveness(transaction))
+            workers.update().where(Process(build.worker, build.instance).row()).values(self._liveness(transaction))
         )
         if stage != build.stage:
             for job in waiting_jobs(transaction.sql, build.id):
                 change_job(transaction, job, stage=stage)
 
     def _conclude(self, transaction: Transaction, build: Row[Any], finish: Finish) -> None:
+        if finish.error:
+            transitions.count_failure(transaction, build, finish.error)
         if finish.timing_cache:
             transaction.put(timing_caches, target=build.target, builder=_timed_by(build), sha256=finish.timing_cache)
         if finish.error and finish.handed_back and self.scope.id != FLEET:  # no other worker will ever come
@@ -211,8 +209,12 @@ class Dispatch:
         elif finish.artifact and finish.report:
             transitions.succeed(transaction, build, finish.artifact, finish.report)
 
-    def _liveness(self, transaction: Transaction) -> dict[str, float]:
-        return {"seen_at": transaction.now, "live_until": transaction.now + self.settings.lease_seconds}
+    def _liveness(self, transaction: Transaction) -> dict[str, Any]:
+        return {
+            "seen_at": transaction.now,
+            "live_until": transaction.now + self.settings.lease_seconds,
+            "stopped": False,
+        }
 
 
 def _timed_by(build: Row[Any]) -> str:

@@ -7,10 +7,8 @@ from collections import deque
 from typing import Any
 
 from enginesmith_server.log import log
-from enginesmith_shared.errors import InputError
 from enginesmith_shared.protocol.broker import TASK_NAME, celery_settings, queue_name
 
-_SCHEMES = ("memory", "redis", "rediss", "redis+socket", "sentinel")
 _BACKLOG = 1000
 
 
@@ -18,11 +16,9 @@ class WorkerNotifier:
     """Publishes from a thread of its own, so a slow or frozen broker never holds up a request."""
 
     def __init__(self, broker_url: str) -> None:
-        if broker_url.partition("://")[0] not in _SCHEMES:
-            raise InputError("ENGINESMITH_BROKER_URL is not a Redis URL", "write redis://:PASSWORD@HOST:6379/0")
         self.working = True
         """False from a notification that failed until one that goes through."""
-        self._broker_url = broker_url
+        self._settings = celery_settings(broker_url)
         self._pending: deque[tuple[str, str]] = deque(maxlen=_BACKLOG)
         self._wake = threading.Event()
         self._stopped = False
@@ -53,7 +49,7 @@ class WorkerNotifier:
                 from celery import Celery
 
                 self._celery = Celery(set_as_current=False)
-                self._celery.conf.update(celery_settings(self._broker_url))
+                self._celery.conf.update(self._settings)
             with self._celery.connection_for_write() as connection:
                 self._celery.send_task(TASK_NAME, args=[job_id], queue=queue_name(target), connection=connection)
         except Exception as error:  # kombu lets each transport's own errors through

@@ -6,8 +6,9 @@ from sqlalchemy import case, select
 
 from enginesmith_server.db.database import Transaction
 from enginesmith_server.db.tables import builds, service, workers
+from enginesmith_server.fleet.registry import Process
 from enginesmith_server.fleet.scope import Scope
-from enginesmith_server.jobs.transitions import requeue, retry_or_fail, running_builds
+from enginesmith_server.jobs.transitions import count_failure, requeue, retry_or_fail, running_builds
 from enginesmith_server.settings import Settings
 from enginesmith_shared.protocol.rest import JobError, JobState
 
@@ -20,11 +21,15 @@ def recover(transaction: Transaction, settings: Settings, scope: Scope) -> None:
     _discount_outage(transaction, settings)
     _clear_ended_scopes(transaction, scope)
     for build in running_builds(transaction, builds.c.lease_ends_at < transaction.now):
+        if transaction.sql.scalar(select(workers.c.stopped).where(Process(build.worker, build.instance).row())):
+            requeue(transaction, build, f"worker {build.worker} stopped")
+            continue
         error = JobError(
             code="worker_lost",
             message=f"worker {build.worker} stopped answering",
             hint="look at the worker's own log; a build that exhausts a machine's memory can take the worker with it",
         )
+        count_failure(transaction, build, error)
         retry_or_fail(transaction, build, error, settings.max_attempts)
 
 

@@ -5,29 +5,53 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, select
+from sqlalchemy import ColumnElement, Connection, Row, select
 
-from enginesmith_server.db.tables import service, workers
+from enginesmith_server.db.tables import builds, service, workers
 from enginesmith_shared.protocol.features import FIRST_RELEASE
 from enginesmith_shared.protocol.rest import WorkerTarget
 from enginesmith_shared.protocol.workers import Announcement
 from enginesmith_shared.targets import devices_named, nominal_gigabytes, parse_target
 
 
+class Process(NamedTuple):
+    """One running worker. Two share a name while one replaces the other."""
+
+    name: str
+    instance: str
+
+    @classmethod
+    def of(cls, name: str, instance: str | None) -> Process:
+        return cls(name, instance or name)
+
+    def row(self) -> ColumnElement[bool]:
+        return (workers.c.name == self.name) & (workers.c.instance == self.instance)
+
+    def builds(self) -> ColumnElement[bool]:
+        return (builds.c.worker == self.name) & (builds.c.instance == self.instance)
+
+
 @dataclass(frozen=True)
 class Worker:
+    process: Process
     announcement: Announcement
     seen_at: float
     live: bool
+    stopped: bool
+    drained_by: str | None
+
+    @property
+    def draining(self) -> bool:
+        return self.announcement.draining or self.drained_by is not None
 
 
 @dataclass(frozen=True)
 class WorkerCapability:
     """One target that one worker builds for."""
 
-    worker: str
+    process: Process
     version: str
     terms: WorkerTarget
 
@@ -88,10 +112,19 @@ class WorkerRegistry:
     def __init__(self, sql: Connection, scope: str) -> None:
         # Measured against the last sweep rather than the clock, so that nobody lapses while no gateway runs.
         live = workers.c.live_until > select(service.c.watched_at).scalar_subquery()
-        query = select(workers.c.announcement, workers.c.seen_at, live).where(workers.c.circle == scope)
-        rows = sql.execute(query.order_by(workers.c.seen_at.desc()))
-        self.workers = [Worker(_parse(text), seen_at, bool(is_live)) for text, seen_at, is_live in rows]
-        self._ready = [worker for worker in self.workers if worker.live and not worker.announcement.draining]
+        query = select(workers, live.label("live")).where(workers.c.circle == scope)
+        self.workers = [
+            Worker(
+                Process(row.name, row.instance),
+                _parse(row.announcement),
+                row.seen_at,
+                bool(row.live),
+                row.stopped,
+                row.drained_by,
+            )
+            for row in sql.execute(query.order_by(workers.c.seen_at.desc()))
+        ]
+        self._ready = [worker for worker in self.workers if worker.live and not worker.draining]
         self._capabilities: dict[str | None, list[WorkerCapability]] = {}
 
     def capabilities(self, target: str | None = None) -> list[WorkerCapability]:
@@ -111,8 +144,14 @@ class WorkerRegistry:
         if wanted.has_samples:
             chosen = [each for each in chosen if each.has_device] or chosen
         for worker in reversed(wanted.failed_on):
-            chosen = [each for each in chosen if each.worker != worker] or chosen
+            chosen = [each for each in chosen if each.process.name != worker] or chosen
         return chosen
+
+    def capability_for(self, process: Process, wanted: Requirements) -> WorkerCapability | None:
+        return next((each for each in self.eligible_workers(wanted) if each.process == process), None)
+
+    def targets_of(self, process: Process) -> set[str]:
+        return {each.terms.target for each in self.capabilities() if each.process == process}
 
     def knowing(self, target: str, needs: frozenset[str], device: str | None = None) -> list[WorkerCapability]:
         return self._on_device([each for each in self.capabilities(target) if needs <= each.features], device)
@@ -140,7 +179,7 @@ def without_measurements(toolchain: str) -> str:
 
 def _capabilities(among: list[Worker], target: str | None) -> list[WorkerCapability]:
     return [
-        WorkerCapability(worker.announcement.name, worker.announcement.version, terms)
+        WorkerCapability(worker.process, worker.announcement.version, terms)
         for worker in among
         for terms in worker.announcement.targets
         if target in (None, terms.target)

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import shlex
+
+from sqlalchemy import Connection, func, select
+
+from enginesmith_server.db.tables import jobs
 from enginesmith_server.errors import ApiError
 from enginesmith_server.fleet.registry import WorkerRegistry
+from enginesmith_server.jobs.measuring import refuse_to_load
 from enginesmith_server.preflight.facts import ModelFacts
-from enginesmith_shared import __version__
+from enginesmith_server.settings import Settings
+from enginesmith_server.tokens import Caller
 from enginesmith_shared.errors import BuildError
 from enginesmith_shared.formats.manifest import MemoryFigures
-from enginesmith_shared.protocol.features import ANY_OPERATOR, describe_features, features
-from enginesmith_shared.protocol.rest import AnyJobRequest
+from enginesmith_shared.options import BuildOptions
+from enginesmith_shared.protocol.features import ANY_OPERATOR, describe_features, features, remedy_for
+from enginesmith_shared.protocol.rest import AnyJobRequest, JobState
 from enginesmith_shared.rewrites.order import REWRITES
 from enginesmith_shared.system.sizes import format_bytes
 from enginesmith_shared.targets import model_named_by, parse_target
@@ -24,36 +32,65 @@ def canonical(request: AnyJobRequest) -> AnyJobRequest:
 
 
 def require_worker(registry: WorkerRegistry, request: AnyJobRequest, needs: frozenset[str]) -> None:
-    if request.wait_for_worker or registry.knowing(request.target, needs, request.pinned_device):
-        return
-    wait = "or pass --wait-for-worker (wait_for_worker) to queue the job until one comes"
-    live = registry.knowing(request.target, frozenset(), request.pinned_device)
-    if not live and (devices := {each.terms.device for each in registry.capabilities(request.target)}):
-        raise ApiError(
+    if not (request.wait_for_worker or registry.knowing(request.target, needs, request.pinned_device)):
+        wait = "or pass --wait-for-worker (wait_for_worker) to queue the job until one comes"
+        raise no_worker(registry, request.target, needs, request.pinned_device, wait)
+
+
+def no_worker(
+    registry: WorkerRegistry, target: str, needs: frozenset[str], device: str | None, otherwise: str
+) -> ApiError:
+    """Why no live worker takes a job. `otherwise` ends the hint."""
+    live = registry.knowing(target, frozenset(), device)
+    if not live and (devices := {each.terms.device for each in registry.capabilities(target)}):
+        return ApiError(
             "no_worker",
-            f"no live worker for {request.target} has the device {request.pinned_device!r}; "
-            f"they have {', '.join(sorted(devices))}",
-            f"give --device one of those, start a worker on that model, {wait}",
+            f"no live worker for {target} has the device {device!r}; they have {', '.join(sorted(devices))}",
+            f"give --device one of those, start a worker on that model, {otherwise}",
         )
     if live:
         lacking = min((needs - each.features for each in live), key=len)
-        raise ApiError(
+        try:
+            refuse_to_load(target, lacking, otherwise)
+        except ApiError as error:
+            return error
+        return ApiError(
             "no_worker",
-            f"no live worker for {request.target} knows {describe_features(lacking)}",
-            f"upgrade a worker to enginesmith {__version__}, {wait}",
+            f"no live worker for {target} knows {describe_features(lacking)}",
+            f"{remedy_for(lacking)}, {otherwise}",
         )
-    for worker in registry.workers:
-        for each in worker.announcement.withdrawn if worker.live else ():
-            if each.target in (request.target.partition("-trt")[0], parse_target(request.target).info.product):
-                message = f"worker {worker.announcement.name} has withdrawn {each.target}: {each.reason}"
-                raise ApiError(
-                    "no_worker", f"no live worker builds for {request.target}; {message}", f"mend that, {wait}"
-                )
+    none = f"no live worker builds for {target}"
+    for worker in (each for each in registry.workers if each.live):
+        name = worker.announcement.name
+        if worker.drained_by and any(each.target == target for each in worker.announcement.targets):
+            hint = f"run enginesmith workers resume {shlex.quote(name)}, {otherwise}"
+            return ApiError("no_worker", f"{none}; worker {name} was drained by {worker.drained_by}", hint)
+        for each in worker.announcement.withdrawn:
+            if each.target in (target.partition("-trt")[0], parse_target(target).info.product):
+                message = f"{none}; worker {name} has withdrawn {each.target}: {each.reason}"
+                return ApiError("no_worker", message, f"mend that, {otherwise}")
     served = sorted({each.terms.target for each in registry.capabilities()})
     others = f"live workers build for {', '.join(served)}" if served else "there is no live worker at all"
-    raise ApiError(
-        "no_worker", f"no live worker builds for {request.target}; {others}", f"start a worker on such a device, {wait}"
-    )
+    return ApiError("no_worker", f"{none}; {others}", f"start a worker on such a device, {otherwise}")
+
+
+def require_room(sql: Connection, settings: Settings, caller: Caller) -> None:
+    """Refuse a job that would be one too many in the queue, for its token or for the gateway."""
+    queued = select(func.count()).where(jobs.c.state == JobState.QUEUED.value)
+    if caller.max_queued is not None:
+        count = sql.execute(queued.where(jobs.c.token_id == caller.token_id)).scalar_one()
+        if count >= caller.max_queued:
+            raise ApiError(
+                "queue_full",
+                f"the token {caller.name} has {count} jobs queued, and its limit is {caller.max_queued}",
+                "wait for them, cancel some, or have it raised with enginesmith token limit --max-queued",
+            )
+    if (count := sql.execute(queued).scalar_one()) >= settings.max_queued_jobs:
+        raise ApiError(
+            "queue_full",
+            f"{count} jobs are queued, which is this gateway's limit",
+            "try again later, add workers, or raise ENGINESMITH_MAX_QUEUED_JOBS on the gateway",
+        )
 
 
 def needs_of_model(registry: WorkerRegistry, target: str, facts: ModelFacts) -> frozenset[str]:
@@ -78,6 +115,8 @@ def memory_floor(
 ) -> int:
     """How much memory a worker needs to be given this build. Refuses one that no live worker has the memory for."""
     figures = estimate.model_dump(exclude_none=True) if estimate else {}
+    if isinstance(request, BuildOptions) and request.weight_streaming:
+        figures.pop("weights", None)
     needed: int = sum(figures.values())
     capabilities = registry.knowing(request.target, needs, request.pinned_device)
     if not capabilities:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from sqlalchemy import Connection, select
 
 from enginesmith_server.db.database import Transaction, storable
-from enginesmith_server.db.tables import builds, log_lines
+from enginesmith_server.db.tables import builds, log_lines, service
 from enginesmith_server.jobs.records import read_job
 from enginesmith_shared.protocol.rest import LogPage
 
@@ -15,6 +15,7 @@ KEPT_LINES = 50_000
 """The newest lines are kept, since those explain a failure. The bundle has the whole log."""
 LINE_LENGTH = 4000
 PAGE_LINES = 2000
+_THIS_CHANGE = select(service.c.log_changes + 1).scalar_subquery()
 
 
 def append_log(transaction: Transaction, build_id: str, lines: Sequence[str]) -> None:
@@ -29,7 +30,7 @@ def append_log(transaction: Transaction, build_id: str, lines: Sequence[str]) ->
         for number, line in enumerate(lines, first)
     ]
     sql.execute(log_lines.insert(), rows)
-    sql.execute(builds.update().where(this_build).values(log_lines=total))
+    sql.execute(builds.update().where(this_build).values(log_lines=total, last_log_change=_THIS_CHANGE))
     if total > KEPT_LINES:
         sql.execute(log_lines.delete().where(log_lines.c.build_id == build_id, log_lines.c.number < total - KEPT_LINES))
     transaction.logs_changed = True

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from datetime import datetime
 from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection, select
 
 from enginesmith_server.db.database import Transaction, as_datetime, storable
-from enginesmith_server.db.tables import jobs, tallies
+from enginesmith_server.db.tables import jobs, service, tallies
 from enginesmith_server.errors import ApiError
 from enginesmith_server.log import log
 from enginesmith_shared.protocol.rest import AnyJobRequest, Job, JobEvent, JobState
 
 UNFINISHED = (JobState.QUEUED.value, JobState.RUNNING.value)
+_THIS_CHANGE = select(service.c.job_changes + 1).scalar_subquery()
 
 
 def no_such_job(job_id: str) -> ApiError:
@@ -38,51 +40,67 @@ def searchable(text: str) -> str:
     return storable(text).casefold()
 
 
-def insert_job(transaction: Transaction, job: Job, request: AnyJobRequest, build_id: str, key: str | None) -> None:
+def insert_job(transaction: Transaction, job: Job, request: AnyJobRequest, **columns: str | None) -> None:
     transaction.sql.execute(
         jobs.insert().values(
             id=job.id,
-            build_id=build_id,
             state=job.state.value,
             target=job.target,
             priority=job.priority,
             created_at=transaction.now,
-            idempotency_key=key,
+            owner=job.owner,
+            queued_at=transaction.now,
+            deadline=job.timeout_seconds and transaction.now + job.timeout_seconds,
+            last_change=_THIS_CHANGE,
             search=searchable(f"{job.name}\n{job.id}"),
             document=job.model_dump_json(),
             request=request.model_dump_json(),
+            **columns,
         )
     )
     transaction.jobs_changed = True
     tally(transaction, "submitted")
-    _log(transaction, job, "submitted")
+    _log(transaction, job, "submitted", job.owner)
 
 
 def change_job(
-    transaction: Transaction, job: Job, event: str | None = None, detail: str | None = None, **changes: Any
+    transaction: Transaction,
+    job: Job,
+    event: str | None = None,
+    detail: str | None = None,
+    actor: str | None = None,
+    **changes: Any,
 ) -> Job:
     """Apply `changes`, and add `event` to the job's timeline. A change of state to an end is its own event."""
     moment = as_datetime(transaction.now)
     state: JobState = changes.get("state", job.state)
-    if state.finished:
-        event = state.value
-        changes |= {"stage": None, "finished_at": moment}
-        tally(transaction, state.value)
+    columns: dict[str, Any] = {"last_change": _THIS_CHANGE}
+    if state != job.state:
+        changes |= _times(job, state, moment)
+        columns |= {"state": state.value, "queued_at": transaction.now if state == JobState.QUEUED else None}
+        if state.finished:
+            event = state.value
+            changes |= {"stage": None, "finished_at": moment}
+            columns |= {"finished_at": transaction.now, "deadline": None}
+            tally(transaction, state.value)
     if changes.get("cached"):
         tally(transaction, "cache_hits")
     if event:
-        changes["events"] = (*job.events, JobEvent(at=moment, kind=event, detail=detail))
-        _log(transaction, job, f"{event}: {detail}" if detail else event)
+        changes["events"] = (*job.events, JobEvent(at=moment, kind=event, detail=detail, actor=actor))
+        _log(transaction, job, f"{event}: {detail}" if detail else event, actor)
     job = job.model_copy(update=changes)
-    transaction.sql.execute(
-        jobs.update()
-        .where(jobs.c.id == job.id)
-        .values(
-            state=state.value, finished_at=transaction.now if state.finished else None, document=job.model_dump_json()
-        )
-    )
+    columns["pinned_bundle"] = job.artifact.sha256 if job.artifact and job.pinned_by else None
+    transaction.sql.execute(jobs.update().where(jobs.c.id == job.id).values(document=job.model_dump_json(), **columns))
     transaction.jobs_changed = True
     return job
+
+
+def _times(job: Job, state: JobState, moment: datetime) -> dict[str, Any]:
+    """Account for the time that a job has spent in the state that it now leaves."""
+    seconds = max((moment - (job.state_since or job.created_at)).total_seconds(), 0)
+    if job.state == JobState.QUEUED:
+        return {"state_since": moment, "waited_seconds": round(job.waited_seconds + seconds, 3)}
+    return {"state_since": moment, "build_seconds": round(seconds, 3) if state.finished else None}
 
 
 def tally(transaction: Transaction, name: str, amount: float = 1) -> None:
@@ -91,6 +109,6 @@ def tally(transaction: Transaction, name: str, amount: float = 1) -> None:
     transaction.put(tallies, hour=hour, name=name, amount=(before or 0) + amount)
 
 
-def _log(transaction: Transaction, job: Job, message: str) -> None:
-    fields = {"job_id": job.id, "target": job.target}
+def _log(transaction: Transaction, job: Job, message: str, actor: str | None) -> None:
+    fields = {"job_id": job.id, "target": job.target, "owner": job.owner} | ({"actor": actor} if actor else {})
     transaction.afterwards.append(partial(log.info, "job %s", message, extra=fields))

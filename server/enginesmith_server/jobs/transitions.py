@@ -6,14 +6,19 @@ from typing import Any
 
 from sqlalchemy import Row, select
 
-from enginesmith_server.db.database import Transaction
+from enginesmith_server.db.database import Transaction, storable
 from enginesmith_server.db.tables import build_inputs, builds, jobs
 from enginesmith_server.fleet.registry import without_measurements
 from enginesmith_server.jobs.build_logs import append_log, last_lines
+from enginesmith_server.jobs.measuring import record_own_bundle
 from enginesmith_server.jobs.records import change_job, read_job, tally, waiting_jobs
+from enginesmith_server.preflight.facts import bands
+from enginesmith_shared.formats.failed_runs import failure_notices
 from enginesmith_shared.protocol.rest import Artifact, Job, JobError, JobReport, JobState
 from enginesmith_shared.targets import devices_named, parse_target
 
+FAILURES = "failures"
+"""Begins the name of a tally, whose further lines are a worker's name and an error's code."""
 _QUOTED_LINES = 10
 
 
@@ -23,7 +28,8 @@ def update_build(transaction: Transaction, build_id: str, **values: Any) -> None
 
 def result_fields(job: Job, artifact: Artifact, report: JobReport, device: str | None) -> dict[str, Any]:
     """What a job shows of a build that succeeded."""
-    notices = report.manifest.notices
+    failures = failure_notices(report.captures, report.graph_check)
+    notices = failures + report.manifest.notices + job.notices
     if device and job.prefer_device and not devices_named(job.prefer_device, [device]):
         notices += (
             f"no {job.prefer_device} could take this job, so the engine and its timings are from {device}; "
@@ -33,9 +39,11 @@ def result_fields(job: Job, artifact: Artifact, report: JobReport, device: str |
         "state": JobState.SUCCEEDED,
         "artifact": artifact,
         "inputs": report.manifest.input_ranges(),
+        "profiles": bands(report.manifest),
         "unchecked": report.manifest.unchecked,
         "device": device,
         "notices": notices,
+        "samples_failed": bool(failures),
     }
 
 
@@ -46,6 +54,7 @@ def succeed(transaction: Transaction, build: Row[Any], artifact: Artifact, repor
         device = device if parse_target(build.target).info.builds_on_gpu else None
         toolchain = without_measurements(toolchain) if build.has_samples else toolchain
     _end(transaction, build.id, JobState.SUCCEEDED, device=device, toolchain=toolchain, **result)
+    record_own_bundle(transaction, build, artifact.sha256)
     tally(transaction, "builds")
     tally(transaction, "build_seconds", transaction.now - build.started_at)
     for job in waiting_jobs(transaction.sql, build.id):
@@ -83,18 +92,22 @@ def retry_or_fail(transaction: Transaction, build: Row[Any], error: JobError, ma
     fail(transaction, build, error.model_copy(update={"message": message}))
 
 
-def cancel(transaction: Transaction, job_id: str) -> Job:
-    """End one caller's job. Its build goes on for as long as another job waits for it."""
+def withdraw(transaction: Transaction, job_id: str, state: JobState, **changes: Any) -> Job:
+    """End one caller's job, unless it has ended. Its build goes on for as long as another job waits for it."""
     job, build_id = read_job(transaction.sql, job_id)
     if job.state.finished:
         return job
-    job = change_job(transaction, job, state=JobState.CANCELLED)
+    job = change_job(transaction, job, state=state, **changes)
     waiting = select(jobs.c.id, jobs.c.priority).where(jobs.c.build_id == build_id, jobs.c.finished_at.is_(None))
     if others := transaction.sql.execute(waiting.order_by(jobs.c.number)).all():
         update_build(transaction, build_id, job_id=others[0].id, priority=max(other.priority for other in others))
     else:
         _end(transaction, build_id, JobState.CANCELLED, lease_key=None)
     return job
+
+
+def count_failure(transaction: Transaction, build: Row[Any], error: JobError) -> None:
+    tally(transaction, "\n".join([FAILURES, build.worker, storable(error.code[:100])]))
 
 
 def running_builds(transaction: Transaction, *conditions: Any) -> list[Row[Any]]:

@@ -4,38 +4,50 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Column, Connection, func, select
 
 from enginesmith_server.db.database import as_datetime
 from enginesmith_server.db.tables import builds, jobs, tallies
 from enginesmith_server.errors import ApiError
-from enginesmith_server.fleet.registry import WorkerRegistry
-from enginesmith_server.jobs.records import UNFINISHED, read_job, searchable
-from enginesmith_shared.protocol.rest import Artifact, Job, JobState, Overview, TargetInfo, WorkerInfo
+from enginesmith_server.fleet.queue import busy_processes
+from enginesmith_server.fleet.registry import Worker, WorkerRegistry
+from enginesmith_server.jobs.filters import JobFilter
+from enginesmith_server.jobs.records import UNFINISHED, read_job
+from enginesmith_shared.protocol.rest import Artifact, Filters, Job, Overview, TargetInfo, WorkerInfo
 
 WINDOW_HOURS = 24
 _LISTED_SECONDS = 7 * 24 * 3600  # how long a worker that is gone stays in the list
 
 
-def job_page(
-    sql: Connection, *, states: list[JobState], target: str | None, text: str | None, before: int | None, limit: int
-) -> str:
+def job_page(sql: Connection, wanted: JobFilter, before: int | None, limit: int) -> str:
     """The JSON of a `JobPage`. The cursor is a job's number, so new jobs do not shift later pages."""
-    query = select(jobs.c.number, jobs.c.document).order_by(jobs.c.number.desc()).limit(limit + 1)
-    if states:
-        query = query.where(jobs.c.state.in_([state.value for state in states]))
-    if target:
-        query = query.where(jobs.c.target == target)
-    for word in searchable(text or "").split():
-        query = query.where(jobs.c.search.contains(word, autoescape=True))
+    query = select(jobs.c.number, jobs.c.document).where(*wanted.conditions()).limit(limit + 1)
+    cursors: dict[str, str | None] = {"next_cursor": None, "previous_cursor": None}
     if before is not None:
+        newer = query.with_only_columns(jobs.c.number).where(jobs.c.number >= before).order_by(jobs.c.number)
+        if numbers := sql.scalars(newer).all():
+            cursors["previous_cursor"] = str(numbers[limit]) if len(numbers) > limit else ""
         query = query.where(jobs.c.number < before)
-    rows = sql.execute(query).all()
-    documents = ",".join(row.document for row in rows[:limit])
-    cursor = str(rows[limit - 1].number) if len(rows) > limit else None
-    return f'{{"jobs":[{documents}],"next_cursor":{json.dumps(cursor)}}}'
+    rows = sql.execute(query.order_by(jobs.c.number.desc())).all()
+    if len(rows) > limit:
+        cursors["next_cursor"] = str(rows[limit - 1].number)
+    return f'{{"jobs":[{",".join(row.document for row in rows[:limit])}],{json.dumps(cursors)[1:]}'
+
+
+def filters(sql: Connection, scope: str, now: float) -> Filters:
+    announced = {each.target for worker in worker_list(sql, scope, now) for each in worker.targets}
+    targets = sorted(announced.union(_distinct(sql, jobs.c.target)))
+    return Filters(targets=tuple(targets), owners=tuple(_distinct(sql, jobs.c.owner)))
+
+
+def _distinct(sql: Connection, column: Column[str]) -> Iterator[str]:
+    """Steps through the column's index, where DISTINCT would read all of it."""
+    value: str | None = ""
+    while value := sql.scalar(select(func.min(column)).where(column > value)):
+        yield value
 
 
 def succeeded_job(sql: Connection, job_id: str) -> tuple[Job, Artifact, str]:
@@ -53,19 +65,37 @@ def report_json(sql: Connection, job_id: str) -> str:
 
 
 def worker_list(sql: Connection, scope: str, now: float) -> list[WorkerInfo]:
-    running = select(builds.c.worker, builds.c.job_id).where(builds.c.state == JobState.RUNNING.value)
-    job_of = {row.worker: row.job_id for row in sql.execute(running)}
-    listed = [
-        WorkerInfo(
-            **dict(worker.announcement),
-            last_heartbeat=as_datetime(worker.seen_at),
-            live=worker.live,
-            job=job_of.get(worker.announcement.name),
-        )
-        for worker in WorkerRegistry(sql, scope).workers
-        if worker.live or now - worker.seen_at < _LISTED_SECONDS
-    ]
+    """Live workers, and of those that are gone the last of each name."""
+    known, job_of = WorkerRegistry(sql, scope).workers, busy_processes(sql)
+    names = {worker.process.name for worker in known if worker.live}
+    listed = []
+    for worker in known:
+        if worker.live or (worker.process.name not in names and now - worker.seen_at < _LISTED_SECONDS):
+            names.add(worker.process.name)
+            listed.append(_worker_info(worker, job_of.get(worker.process)))
     return sorted(listed, key=lambda worker: (not worker.live, worker.name))
+
+
+def worker_named(sql: Connection, scope: str, name: str) -> WorkerInfo:
+    worker = next(each for each in WorkerRegistry(sql, scope).workers if each.process.name == name)
+    return _worker_info(worker, busy_processes(sql).get(worker.process))
+
+
+def _worker_info(worker: Worker, job_id: str | None) -> WorkerInfo:
+    if not worker.live:
+        state = "stopped" if worker.stopped else "lost"
+    elif worker.draining:
+        state = "draining" if job_id else "drained"
+    else:
+        state = "building" if job_id else "idle"
+    return WorkerInfo(
+        **dict(worker.announcement.model_copy(update={"draining": worker.draining})),
+        last_heartbeat=as_datetime(worker.seen_at),
+        live=worker.live,
+        job=job_id,
+        state=state,
+        drained_by=worker.drained_by,
+    )
 
 
 def target_list(sql: Connection, scope: str, now: float) -> list[TargetInfo]:

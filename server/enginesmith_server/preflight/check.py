@@ -8,20 +8,24 @@ from pathlib import Path
 
 from enginesmith_server.blobs.service import BlobService
 from enginesmith_server.errors import blobs_missing, require_at_most
+from enginesmith_server.jobs.measuring import bundle_facts
 from enginesmith_server.preflight.facts import ModelFacts, PreflightRequest
 from enginesmith_server.preflight.reader_process import reader_process
 from enginesmith_server.settings import Settings
 from enginesmith_shared.errors import InputError
 from enginesmith_shared.options import BuildOptions
-from enginesmith_shared.protocol.specs import BuildSpec, JobSpec
+from enginesmith_shared.protocol.specs import BuildSpec, JobSpec, MeasureSpec
 
 _PROTOBUF_BYTES = 2 << 30
-_LOADED_NPZ_BYTES = 64 << 20
 _COPIED_WEIGHT_BYTES = 16 << 20
 
 
 def preflight(blobs: BlobService, spec: JobSpec, settings: Settings, *, estimate: bool) -> ModelFacts:
     """Raises `InputError` for files that no worker could build from. Only a build has a model to read."""
+    if isinstance(spec, MeasureSpec):
+        with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:
+            _lay_out_npz(blobs, spec.npz, Path(folder, "samples.npz"), settings)
+        return bundle_facts(blobs.store, spec)
     if not isinstance(spec, BuildSpec):
         return ModelFacts()
     with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:
@@ -54,20 +58,22 @@ def _lay_out(blobs: BlobService, spec: BuildSpec, folder: Path, settings: Settin
     placeholder_files = _lay_out_weights(blobs, spec, folder)
     onnx, npz = folder / spec.onnx_path, folder / spec.npz_path
     blobs.store.link_or_copy(spec.onnx, onnx)
-    unpacked = 0
     if spec.npz:
-        blobs.store.link_or_copy(spec.npz, npz)
-        unpacked = _unpacked_size(npz)
-        require_at_most(unpacked, settings.max_unpacked_bytes, "the npz, once unpacked,", "MAX_UNPACKED_BYTES")
+        _lay_out_npz(blobs, spec.npz, npz, settings)
     return PreflightRequest(
         onnx=onnx,
         npz=npz if spec.npz else None,
-        npz_left_out=unpacked > _LOADED_NPZ_BYTES,
         placeholder_files=placeholder_files,
         estimate=estimate,
         precision=spec.precision,
         target=spec.target,
+        has_plugins=bool(spec.plugin),
     )
+
+
+def _lay_out_npz(blobs: BlobService, name: str, npz: Path, settings: Settings) -> None:
+    blobs.store.link_or_copy(name, npz)
+    require_at_most(_unpacked_size(npz), settings.max_unpacked_bytes, "the npz, once unpacked,", "MAX_UNPACKED_BYTES")
 
 
 def _lay_out_weights(blobs: BlobService, spec: BuildSpec, folder: Path) -> tuple[str, ...]:

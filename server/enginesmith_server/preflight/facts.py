@@ -5,8 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from enginesmith_shared.formats.manifest import MemoryFigures
+from enginesmith_shared.formats.ranges import Range
 from enginesmith_shared.formats.records import Record
-from enginesmith_shared.formats.signature import InputRange
+from enginesmith_shared.formats.signature import InputRange, Signature
 from enginesmith_shared.precisions import Precision
 from enginesmith_shared.protocol.rest import JobError
 
@@ -18,17 +19,17 @@ class PreflightRequest(Record):
     is_outline: bool = False
     """Whether the model came without its external files."""
     npz: Path | None = None
-    npz_left_out: bool = False
-    """Whether the npz is too large to load here."""
     placeholder_files: tuple[str, ...] = ()
     """External weight files that have their size but not their bytes."""
     estimate: bool = False
+    has_plugins: bool = False
 
 
 class ModelFacts(Record):
     """A fact that could not be had is absent, and the worker is left to find out."""
 
     inputs: tuple[InputRange, ...] = ()
+    profiles: tuple[dict[str, Range], ...] = ()
     unchecked: bool = False
     memory: MemoryFigures | None = None
     needs: frozenset[str] = frozenset()
@@ -37,3 +38,8 @@ class ModelFacts(Record):
     """What the target cannot take, by this release's rewrites and tables."""
     error: JobError | None = None
     """A fault in the files that any worker would meet too."""
+
+
+def bands(signature: Signature) -> tuple[dict[str, Range], ...]:
+    """A job's `profiles`: none where the ranges of its inputs say it all."""
+    return signature.profiles if len(signature.profiles) > 1 else ()

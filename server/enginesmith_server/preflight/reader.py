@@ -1,4 +1,4 @@
-"""The model reader. As a program it answers one request on each line of stdin, until that closes."""
+"""The model reader. As a program it prints an empty line once it is loaded, and then answers each line of stdin."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import onnx_ir as ir
 
 from enginesmith_server.log import log
-from enginesmith_server.preflight.facts import ModelFacts, PreflightRequest
+from enginesmith_server.preflight.facts import ModelFacts, PreflightRequest, bands
 from enginesmith_shared.analysis.memory.plan import estimate_memory
 from enginesmith_shared.analysis.support.check import check_support
 from enginesmith_shared.errors import InputError
@@ -48,10 +48,10 @@ def _read(request: PreflightRequest, found: dict[str, Any]) -> None:
     versions = [stamp.format_version if stamp else 1, samples_version(request.npz) if request.npz else 1]
     found["needs"] = features("format", versions)
     signature = None
-    if stamp or not (request.npz_left_out or request.is_outline):
-        signature = resolve_model(file, None if request.npz_left_out else request.npz).signature
-        found |= {"inputs": signature.input_ranges(), "unchecked": signature.unchecked}
-    support = check_support(file.model, target, request.precision, signature)
+    if stamp or not request.is_outline:
+        signature = resolve_model(file, request.npz, values=False).signature
+        found |= {"inputs": signature.input_ranges(), "profiles": bands(signature), "unchecked": signature.unchecked}
+    support = check_support(file.model, target, request.precision, signature, has_plugins=request.has_plugins)
     found["needs"] |= features("rewrite", support.rewrites)
     if refusal := support.refusal():
         found["unsupported"] = JobError(code=refusal.code, message=refusal.message, hint=refusal.hint)
@@ -74,6 +74,7 @@ def _lacks_shapes(model: ir.Model, placeholder_files: tuple[str, ...]) -> bool:
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the gateway's to handle
     answers, sys.stdout = sys.stdout, sys.stderr
+    print(file=answers, flush=True)
     for line in sys.stdin.buffer:
         answers.buffer.write(answer(PreflightRequest.model_validate_json(line)).model_dump_json().encode() + b"\n")
         answers.flush()

@@ -5,13 +5,16 @@ from __future__ import annotations
 import atexit
 import subprocess
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from enginesmith_server.log import log
 from enginesmith_server.preflight.facts import ModelFacts, PreflightRequest
 from enginesmith_shared.system.processes import python_command
 
 ANSWER_SECONDS = 30
+START_SECONDS = 120
+"""Apart from the time for a model, or on a busy machine each new reader would be killed while it loads."""
 
 
 class ReaderProcess:
@@ -22,12 +25,16 @@ class ReaderProcess:
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
+        self._loaded = False
         self._lock = threading.RLock()
 
     def warm_up(self) -> None:
         """Have it load its libraries ahead of a question."""
-        if not self._process:
-            self.start()
+        if not self._process and self._lock.acquire(blocking=False):  # whoever has the lock starts it
+            try:
+                self.start()
+            finally:
+                self._lock.release()
 
     def start(self) -> subprocess.Popen[bytes]:
         with self._lock:
@@ -36,6 +43,7 @@ class ReaderProcess:
             if not self._process:
                 command = python_command("enginesmith_server.preflight.reader")
                 self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+                self._loaded = False
             return self._process
 
     def stop(self) -> None:
@@ -48,19 +56,28 @@ class ReaderProcess:
         with self._lock:
             process = self.start()
             assert process.stdin and process.stdout
-            alarm = threading.Timer(ANSWER_SECONDS, process.kill)
-            alarm.daemon = True
-            alarm.start()
-            try:
-                with suppress(OSError, ValueError):  # the pipe broke, or the answer was cut off
+            with suppress(OSError, ValueError):  # the pipe broke, or the answer was cut off
+                if not self._loaded:
+                    with _killed_after(process, START_SECONDS):
+                        self._loaded = bool(process.stdout.readline())
+                with _killed_after(process, ANSWER_SECONDS):
                     process.stdin.write(request.model_dump_json().encode() + b"\n")
                     process.stdin.flush()
                     return ModelFacts.model_validate_json(process.stdout.readline())
-            finally:
-                alarm.cancel()
             log.warning("reading a model crashed or took over %d s, so its job has no estimate", ANSWER_SECONDS)
             self.stop()
             return ModelFacts()
+
+
+@contextmanager
+def _killed_after(process: subprocess.Popen[bytes], seconds: float) -> Iterator[None]:
+    alarm = threading.Timer(seconds, process.kill)
+    alarm.daemon = True
+    alarm.start()
+    try:
+        yield
+    finally:
+        alarm.cancel()
 
 
 reader_process = ReaderProcess()

@@ -41,12 +41,12 @@ def get_artifact_link(call: Call, id: str, response: Response) -> ArtifactLink:
 
 
 @public.get("/downloads/{id}", response_class=Response, responses=DOWNLOAD, openapi_extra={"security": []})
-def follow_artifact_link(call: Call, id: str, expires: int, signature: str) -> Response:
+def follow_artifact_link(call: Call, id: str, expires: int, signature: str, redirect: Redirect = True) -> Response:
     """Where an artifact link leads."""
     genuine = hmac.compare_digest(signature.encode(), _signature(call, id, expires).encode())
     if not genuine or expires < call.gateway.database.now():
         raise ApiError("forbidden", "this download link has expired, or was changed", "ask for a new one")
-    return get_artifact(call, id)
+    return get_artifact(call, id, redirect)
 
 
 def _stored_bundle(call: Call, job_id: str) -> tuple[Job, Artifact]:

@@ -57,6 +57,7 @@ async def put_blob(call: Call, sha256: BlobName) -> None:
 def plan_upload(call: Call, sha256: BlobName, request: UploadRequest) -> UploadTicket:
     """Where to PUT a file of this size: straight to the store, or with no `url`, to the gateway."""
     call.gateway.blobs.check_size(request.size)
+    call.gateway.blobs.require_room(request.size)
     return call.gateway.blobs.store.upload_ticket(sha256, request.size)
 
 

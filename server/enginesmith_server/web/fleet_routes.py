@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 
 from fastapi import Response
 from pydantic_core import to_json
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection
 
-from enginesmith_server.db.tables import service
-from enginesmith_server.errors import ApiError
 from enginesmith_server.jobs import views
+from enginesmith_server.log import log
 from enginesmith_server.tokens import Role
 from enginesmith_server.web.conditional import NOT_MODIFIED, tagged
 from enginesmith_server.web.routing import Call, open_router, router_for
 from enginesmith_shared import __version__
-from enginesmith_shared.protocol.rest import Health, Overview, TargetInfo, WorkerInfo
+from enginesmith_shared.protocol.rest import (
+    CallerInfo,
+    Filters,
+    Health,
+    Overview,
+    TargetInfo,
+    WorkerInfo,
+    WorkerRequest,
+)
 
 reading = router_for(Role.READ, Role.SUBMIT, prefix="", tags=["fleet"])
+administering = router_for(tags=["fleet"])
 public = open_router(tags=["fleet"])
 
 
@@ -40,12 +49,37 @@ async def get_overview(call: Call) -> Response:
     return await _show(call, views.overview)
 
 
+@reading.get("/v1/filters", response_model=Filters, responses=NOT_MODIFIED)
+async def list_filters(call: Call) -> Response:
+    """Every target and owner by which jobs can be listed."""
+    return await _show(call, views.filters)
+
+
+@reading.get("/v1/caller")
+async def get_caller(call: Call) -> CallerInfo:
+    """Whose token this is, and what it may do."""
+    return CallerInfo.model_validate(asdict(call.caller) | {"role": call.caller.role.value})
+
+
+@administering.post("/workers/drain")
+async def drain_worker(call: Call, worker: WorkerRequest) -> WorkerInfo:
+    """It finishes the build in hand and gets no other until it is resumed, whether or not it restarts."""
+    return await _set_drained(call, worker.name, drained=True)
+
+
+@administering.post("/workers/resume")
+async def resume_worker(call: Call, worker: WorkerRequest) -> WorkerInfo:
+    """Give a drained worker builds again."""
+    return await _set_drained(call, worker.name, drained=False)
+
+
 @reading.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-def get_metrics(call: Call) -> Response:
+async def get_metrics(call: Call) -> Response:
     """For Prometheus."""
     from enginesmith_server import metrics
 
-    return Response(metrics.render(call.gateway, call.app.state.answers), media_type=metrics.MEDIA_TYPE)
+    text = await call.threads.for_database(metrics.render, call.gateway, dict(call.app.state.answers))
+    return Response(text, media_type=metrics.MEDIA_TYPE)
 
 
 @public.get("/healthz", openapi_extra={"security": []})
@@ -55,15 +89,17 @@ async def get_health() -> Health:
 
 
 @public.get("/readyz", openapi_extra={"security": []})
-def get_readiness(call: Call) -> Health:
-    """200 while the database and the blob store answer. Jobs are safe without the broker, so it is not asked."""
-    with call.gateway.database.read() as sql:
-        sql.execute(select(service.c.id))
-    try:
-        call.gateway.blobs.store.ping()
-    except ApiError as error:  # its text names the bucket and the endpoint, and this route needs no token
-        raise ApiError("unavailable", "the gateway cannot use its blob store", "its log has the cause") from error
+async def get_readiness(call: Call) -> Health:
+    """200 while the database and the blob store answer, and the disk has room. Jobs are safe without the broker."""
+    await call.gateway.readiness.require()
     return Health(version=__version__)
+
+
+async def _set_drained(call: Call, name: str, *, drained: bool) -> WorkerInfo:
+    gateway, actor = call.gateway, call.caller.name
+    await call.threads.for_database(gateway.dispatch.set_drained, name, actor if drained else None)
+    log.info("worker %s was %s", name, "drained" if drained else "resumed", extra={"worker": name, "actor": actor})
+    return await call.query(partial(views.worker_named, scope=gateway.scope.id, name=name))
 
 
 async def _show(call: Call, view: Callable[[Connection, str, float], object]) -> Response:

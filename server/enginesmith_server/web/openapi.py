@@ -28,4 +28,5 @@ class DescribedApp(FastAPI):
                 operation["responses"]["default"] = _PROBLEM
         description["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         description["security"] = [{"token": []}, {}]
+        description["servers"] = [{"url": "."}]  # relative to this description, so right under any proxy's prefix
         return description

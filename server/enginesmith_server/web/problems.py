@@ -17,14 +17,14 @@ from enginesmith_server.db.database import storable
 from enginesmith_server.errors import ApiError, storage_full
 from enginesmith_server.log import log
 from enginesmith_shared.errors import EnginesmithError, did_you_mean
-from enginesmith_shared.protocol.rest import JobRequest, Problem
+from enginesmith_shared.protocol.rest import REQUESTS, Problem
 
 MEDIA_TYPE = "application/problem+json"
 _DATABASE_FAULTS = (
     sqlalchemy.exc.OperationalError, sqlalchemy.exc.InterfaceError, sqlalchemy.exc.InternalError,
     sqlalchemy.exc.TimeoutError, sqlite3.OperationalError,
 )  # fmt: skip
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "30"}, 503: {"Retry-After": "1"}}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}, 503: {"Retry-After": "1"}}
 
 
 def answer_errors_as_problems(app: FastAPI) -> None:
@@ -68,9 +68,12 @@ def _translate(error: Exception) -> ApiError:
 
 def _invalid_request(error: RequestValidationError) -> ApiError:
     faults = error.errors()[:5]
+    body = REQUESTS.get(faults[0]["loc"][1]) if len(faults[0]["loc"]) > 1 else None
+    if body:  # the place of a fault in a job's request begins with its kind
+        faults = [{**fault, "loc": (fault["loc"][0], *fault["loc"][2:])} for fault in faults]
     hint = "/openapi.json describes every request"
-    if faults[0]["type"] == "extra_forbidden":
-        hint = did_you_mean(str(faults[0]["loc"][-1]), JobRequest.model_fields) + hint
+    if body and faults[0]["type"] == "extra_forbidden":
+        hint = did_you_mean(str(faults[0]["loc"][-1]), body.model_fields) + hint
     if isinstance(faults[0].get("input"), bytes):
         hint = "send JSON, with the header Content-Type: application/json"
     message = "; ".join(f"{'.'.join(map(str, fault['loc']))[:200]}: {fault['msg']}" for fault in faults)

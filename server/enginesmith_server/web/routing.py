@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from anyio import to_thread
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
 from pydantic_core import from_json
 from sqlalchemy import Connection
 
-from enginesmith_server.errors import ApiError, require_at_most
+from enginesmith_server.errors import ApiError, require_at_most, unauthorized
 from enginesmith_server.gateway import Gateway
-from enginesmith_server.tokens import Role
+from enginesmith_server.tokens import LOCAL, Caller, Role
+from enginesmith_server.web.threads import Threads
 from enginesmith_shared.protocol.workers import PREFIX
 
 T = TypeVar("T")
 _WORKER_REQUEST_BYTES = 64 << 20
+MAX_JSON_VALUES = 25_000
+MAX_JSON_TEXT = 10_000
 
 
 RAW_BODY = {
@@ -29,6 +31,8 @@ RAW_BODY = {
 class Call(Request):
     """A request, as a route gets it."""
 
+    caller: Caller
+    """Set on routes that need a token."""
     _parsed: Any = None
     _raw: bytes = b""
 
@@ -36,6 +40,15 @@ class Call(Request):
     def gateway(self) -> Gateway:
         gateway: Gateway = self.app.state.gateway
         return gateway
+
+    @property
+    def threads(self) -> Threads:
+        threads: Threads = self.app.state.threads
+        return threads
+
+    @property
+    def is_from_worker(self) -> bool:
+        return bool(self.scope["route"].path.startswith(PREFIX))
 
     @property
     def declared_size(self) -> int:
@@ -49,13 +62,18 @@ class Call(Request):
             with self.gateway.database.read() as sql:
                 return read(sql)
 
-        return await to_thread.run_sync(run)
+        return await self.threads.for_database(run)
+
+    async def hang_up(self) -> None:
+        """Returns once the caller has closed the connection."""
+        while (await self.receive())["type"] != "http.disconnect":
+            pass
 
     async def read_body(self) -> bytes:
         """Read a body of bounded size."""
         limit = self.gateway.settings.max_request_bytes
         # A limit meant for callers must not make a finished build unreportable.
-        if self.scope["route"].path.startswith(PREFIX):
+        if self.is_from_worker:
             limit = max(limit, _WORKER_REQUEST_BYTES)
         body = bytearray()
         require_at_most(self.declared_size, limit, "the request", "MAX_REQUEST_BYTES")
@@ -70,16 +88,32 @@ class Call(Request):
         Stricter than FastAPI's own reading, which takes any size, NaN, and text that cannot be encoded again.
         """
         self._raw = await self.read_body()
+        # A value costs a hundred times its bytes once it is parsed, and more as an error. Each follows one of these.
+        if not self.is_from_worker and sum(map(self._raw.count, b",[{")) > MAX_JSON_VALUES:
+            message = f"the request has over {MAX_JSON_VALUES:,} values, which is more than any request needs"
+            raise ApiError("too_large", message, "send fewer; a model's weights can be saved in one external file")
         try:
             self._parsed = from_json(self._raw, allow_inf_nan=False)
         except ValueError as error:
             raise ApiError("invalid_request", f"the body is not JSON: {error}", "send JSON, in UTF-8") from error
+        if not self.is_from_worker and _longest_text(self._parsed) > MAX_JSON_TEXT:
+            raise ApiError(
+                "too_large", f"the request has a key or a text of over {MAX_JSON_TEXT:,} characters", "shorten it"
+            )
 
     async def body(self) -> bytes:
         return self._raw
 
     async def json(self) -> Any:
         return self._parsed
+
+
+def _longest_text(value: object) -> int:
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list):
+        return max(map(_longest_text, value), default=0)
+    return len(value) if isinstance(value, str) else 0
 
 
 def router_for(*roles: Role, prefix: str = "/v1", **options: Any) -> APIRouter:
@@ -100,7 +134,7 @@ def _route_class(allowed: tuple[Role, ...] | None) -> type[APIRoute]:
             async def guarded(request: Request) -> Response:
                 call = Call(request.scope, request.receive)
                 if allowed:
-                    await _authorise(call, allowed)
+                    call.caller = await _authorise(call, allowed)
                 if self.body_field:
                     await call.load_json()
                 return await handle(call)
@@ -110,22 +144,18 @@ def _route_class(allowed: tuple[Role, ...] | None) -> type[APIRoute]:
     return GuardedRoute
 
 
-async def _authorise(call: Call, allowed: tuple[Role, ...]) -> None:
+async def _authorise(call: Call, allowed: tuple[Role, ...]) -> Caller:
     tokens = call.gateway.tokens
     if not await tokens.required_now():
-        return  # the loopback middleware has let in no one but this machine
+        return LOCAL  # the loopback middleware has let in only what comes from this machine
     scheme, _, secret = call.headers.get("authorization", "").partition(" ")
-    given = scheme.lower() == "bearer"
-    role = await tokens.role_of(secret.strip()) if given else None
-    if not role:
-        raise ApiError(
-            "unauthorized",
-            "the token is unknown or was revoked" if given else "this gateway needs a token",
-            "set ENGINESMITH_TOKEN, or send Authorization: Bearer TOKEN; enginesmith token create makes one",
-        )
-    if role not in allowed:
+    if scheme.lower() != "bearer":
+        raise unauthorized("this gateway needs a token")
+    caller = await tokens.caller_with(secret.strip())
+    if caller.role not in allowed:
         raise ApiError(
             "forbidden",
-            f"a token with the role {role.value} may not do this",
+            f"a token with the role {caller.role.value} may not do this",
             f"use one with the role {' or '.join(each.value for each in allowed)}",
         )
+    return caller

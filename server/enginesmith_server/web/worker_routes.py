@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from anyio import to_thread
 from fastapi import Response
 
 from enginesmith_server.tokens import Role
@@ -16,23 +15,24 @@ working = router_for(Role.WORKER, prefix=PREFIX, include_in_schema=False)
 
 @working.post("/workers/announce")
 async def announce(call: Call, announcement: Announcement) -> Terms:
-    threads = call.app.state.heartbeat_threads
-    return await to_thread.run_sync(call.gateway.dispatch.announce, announcement, limiter=threads)
+    return await call.threads.for_leases(call.gateway.dispatch.announce, announcement)
 
 
 @working.post("/workers/leave", status_code=204)
-def leave(call: Call, announcement: Announcement) -> None:
-    call.gateway.dispatch.leave(announcement.name)
+async def leave(call: Call, announcement: Announcement) -> None:
+    await call.threads.for_leases(call.gateway.dispatch.leave, announcement)
 
 
 @working.post("/claims", response_model=Lease)
-def claim_build(call: Call, claim: Claim) -> Lease | Response:
-    return call.gateway.dispatch.claim(claim) or Response(status_code=204)
+async def claim_build(call: Call, claim: Claim) -> Lease | Response:
+    if await call.is_disconnected():  # it lay unread while the gateway hung, and nobody would hear of its lease
+        return Response(status_code=204)
+    return await call.threads.for_leases(call.gateway.dispatch.claim, claim) or Response(status_code=204)
 
 
 @working.post("/builds/{id}/heartbeat", status_code=204)
 async def renew_lease(call: Call, id: str, beat: Heartbeat) -> None:
-    await to_thread.run_sync(call.gateway.dispatch.heartbeat, id, beat, limiter=call.app.state.heartbeat_threads)
+    await call.threads.for_leases(call.gateway.dispatch.heartbeat, id, beat)
 
 
 @working.post("/builds/{id}/finish", status_code=204)

@@ -51,11 +51,14 @@ def output_spec(value: ir.Value) -> OutputSpec:
     return OutputSpec(name=str(value.name), dtype=dtype_name(value), shape=declared_shape(value))
 
 
-def resolve_model(onnx_file: OnnxFile, npz: StrPath | None) -> ResolvedModel:
-    """Check a model and its npz against each other. Without a stamp, free axes are fixed at the npz's sizes."""
+def resolve_model(onnx_file: OnnxFile, npz: StrPath | None, *, values: bool = True) -> ResolvedModel:
+    """Check a model and its npz against each other. Without a stamp, free axes are fixed at the npz's sizes.
+
+    The arrays are loaded only once they are known to fit, and without `values` not at all.
+    """
     model = onnx_file.model
     stamp = read_stamp(model.metadata_props, str(onnx_file.path))
-    samples = read_samples(npz, input_names(model)) if npz else []
+    samples = read_samples(npz, input_names(model), values=False) if npz else []
     notices: list[str] = []
     if stamp:
         _check_stamp(onnx_file, stamp)
@@ -68,6 +71,11 @@ def resolve_model(onnx_file: OnnxFile, npz: StrPath | None) -> ResolvedModel:
             _check_named_axes(model, inputs)
             samples = [sample for sample in samples if sample.shapes == example]
     samples = fit_samples(samples, signature)
+    if npz and values:
+        shapes = [sample.shapes for sample in samples]
+        samples = fit_samples(
+            [each for each in read_samples(npz, input_names(model)) if each.shapes in shapes], signature
+        )
     return ResolvedModel(signature.with_example(samples[0].shapes) if samples else signature, stamp, samples, notices)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from pydantic import Field
@@ -19,9 +20,20 @@ CAPTURES = "captures"
 """The folder of the engine's own captures."""
 GRAPH_CHECK = "graph-check"
 """The folder of the builder's graph run on a CPU, for an engine that could not be run."""
+_PRECISIONS_OF_VERSION_1 = ("fp32", "fp16", "bf16", "int8")
+
+
+class PluginLibrary(Record):
+    """A library of TensorRT plugins that an engine needs. A bundle never holds one, nor says where to find it."""
+
+    sha256: str
+    plugins: tuple[str, ...]
+    """The names of those that it registers."""
 
 
 class BuiltBy(Record):
+    """What built an engine, and so what loading it needs."""
+
     backend: Backend
     version: str
     """Of ONNX Runtime, TensorRT or TensorRT for RTX."""
@@ -31,6 +43,22 @@ class BuiltBy(Record):
     """The GPU that the builder used, if it used one."""
     compute_capabilities: tuple[int, ...] = ()
     """The GPUs that the engine loads on; empty for `cpu`."""
+    hardware_compatible: bool = False
+    """Whether it loads on any GPU later than the first of those too."""
+    version_compatible: bool = False
+    """Whether it loads on later releases too, through the lean runtime that its plan holds."""
+    dla_core: int | None = None
+    weight_streaming: bool = False
+    plugin_libraries: tuple[PluginLibrary, ...] = ()
+
+    def loads_on_gpu(self, sm: int) -> bool:
+        listed = self.compute_capabilities
+        return not listed or sm in listed or (self.hardware_compatible and sm > listed[0])
+
+    def loads_on_release(self, version: str) -> bool:
+        """A fourth part, the build number, does not matter."""
+        built, found = ([int(part) for part in re.findall("[0-9]+", each)[:3]] for each in (self.version, version))
+        return found == built or (self.version_compatible and bool(built) and built < found < [built[0] + 2])
 
 
 class KeptNode(Record):
@@ -42,7 +70,11 @@ class KeptNode(Record):
 class PrecisionReport(Record):
     low_precision_weight_share: float = 0.0
     """The share, 0 to 1, of float weight elements that are stored in the low precision."""
+    quantised_weight_share: float = 0.0
+    """The share of the weights of convolutions and matrix products that are in int8, fp8 or int4."""
     kept_fp32: tuple[KeptNode, ...] = ()
+    kept_unquantised: tuple[KeptNode, ...] = ()
+    """The products that could be quantised and are not. Unless they are in `kept_fp32` too, they are in fp16."""
     arithmetic_widened: bool = False
     """Whether the backend computes in fp32 what the graph holds in low precision."""
 
@@ -84,3 +116,9 @@ class Manifest(StoredSignature):
     build_seconds: float | None = None
     members: dict[str, Member] = Field(default_factory=dict)
     """Every file but the manifest itself."""
+
+    def _needs_version_2(self) -> bool:
+        built = self.built_by
+        loads_differently = built.version_compatible or built.weight_streaming or built.dla_core is not None
+        has_new_precision = self.precision not in _PRECISIONS_OF_VERSION_1
+        return super()._needs_version_2() or has_new_precision or loads_differently or bool(built.plugin_libraries)

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import io
+import math
+import os
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,24 +20,33 @@ from numpy.typing import NDArray
 from enginesmith_shared.errors import InputError
 from enginesmith_shared.formats.records import R, Record, parse_record
 from enginesmith_shared.system.files import StrPath, existing_file
+from enginesmith_shared.system.sizes import format_bytes
 
 Array = NDArray[Any]
 Arrays = dict[str, Array]
 
 RESERVED = "__enginesmith__/"
 _INDEX = RESERVED + "index"
+MAX_INDEX_BYTES = 16 << 20
+_HEADER_BYTES = 16 << 10
 _DAMAGE = (
     zipfile.BadZipFile, zlib.error, tokenize.TokenError,
-    EOFError, MemoryError, OSError, RuntimeError, SyntaxError, ValueError,
+    EOFError, MemoryError, OSError, RuntimeError, SyntaxError, TypeError, ValueError,
 )  # fmt: skip
 
 
-def read_npz(path: StrPath, what: str, *, index_only: bool = False) -> Arrays:
+def read_npz(path: StrPath, what: str, *, values: bool = True) -> Arrays:
+    """Without `values`, only the index is loaded. The other arrays have their type and shape, and take no memory."""
     file = existing_file(path, what)
     try:
         with zipfile.ZipFile(file) as archive:
-            names = [name for name in archive.namelist() if not index_only or name == f"{_INDEX}.npy"]
-            return {name.removesuffix(".npy"): _read_member(archive, name) for name in names}
+            members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+            if _INDEX in members and members[_INDEX].file_size > MAX_INDEX_BYTES:
+                raise ValueError(f"its index is larger than the limit of {format_bytes(MAX_INDEX_BYTES)}")
+            arrays = {name: _from_header(archive, member) for name, member in members.items()}
+            if values:
+                _require_memory(sum(array.nbytes for array in arrays.values()), f"the {what} {file}")
+            return arrays | {name: _load(archive, each) for name, each in members.items() if values or name == _INDEX}
     except _DAMAGE as error:
         if "allow_pickle" in str(error):
             raise InputError(
@@ -82,7 +95,34 @@ def digest_arrays(arrays: Mapping[str, Array]) -> str:
     return digest.hexdigest()
 
 
-def _read_member(archive: zipfile.ZipFile, name: str) -> Array:
-    with archive.open(name) as member:
-        array: Array = np.lib.format.read_array(member, allow_pickle=False)
+def _from_header(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
+    """An array of the member's type and shape, from its header alone."""
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others are unpacked without a bound
+        raise ValueError(f"{member.filename} is not compressed as NumPy does it")
+    with archive.open(member) as content:
+        header = io.BytesIO(content.read(_HEADER_BYTES))
+    is_first_version = np.lib.format.read_magic(header) == (1, 0)
+    read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+    shape, _, dtype = read_header(header)
+    if dtype.hasobject:
+        raise ValueError("it needs allow_pickle")
+    if math.prod(shape) * dtype.itemsize > member.file_size:
+        raise ValueError(f"{member.filename} is shorter than its header says")
+    return np.broadcast_to(np.zeros((), dtype.newbyteorder("=")), shape)
+
+
+def _load(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
+    with archive.open(member) as content:
+        array: Array = np.lib.format.read_array(content, allow_pickle=False)
     return array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
+
+
+def _require_memory(size: int, source: str) -> None:
+    memory = size
+    with suppress(AttributeError):  # Windows does not say
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if size > memory:
+        raise InputError(
+            f"{source} unpacks to {format_bytes(size)}, and this machine has {format_bytes(memory)} of memory",
+            "save fewer or smaller samples",
+        )

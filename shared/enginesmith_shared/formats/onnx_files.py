@@ -13,7 +13,9 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from enginesmith_shared.errors import InputError
+from enginesmith_shared.formats.npz import Array
 from enginesmith_shared.formats.onnx_outline import KEPT_BYTES, read_outline
+from enginesmith_shared.formats.onnx_writer import write_onnx
 from enginesmith_shared.graph.walk import model_nodes, model_values
 from enginesmith_shared.system.files import StrPath, existing_file, inside, sha256_file
 
@@ -91,7 +93,43 @@ def save_onnx(model: ir.Model, path: Path, *, external: bool | None = None) -> N
         return
     if any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors):
         _embed(model)
+    write_onnx(model, path)
+
+
+def save_mapped(model: ir.Model, path: Path) -> ir.Model:
+    """Write a graph that points at its weights, and return a copy that maps them.
+
+    A weight that already lies in a file beside or below `path` is not written again. The others go to `<path>.data`.
+    """
+    model, folder = model.clone(), path.absolute().parent
+    unsaved = {}
+    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+        tensor = value.const_value
+        if isinstance(tensor, ir.ExternalTensor) and (file := Path(tensor.path).absolute()).is_relative_to(folder):
+            place = (file.relative_to(folder).as_posix(), tensor.offset, tensor.length, tensor.dtype)
+            value.const_value = ir.ExternalTensor(*place, shape=tensor.shape, name=str(value.name), base_dir=folder)
+        elif tensor is not None and tensor.dtype != ir.DataType.STRING and tensor.nbytes > KEPT_BYTES:
+            unsaved[value] = tensor
+    saved = ir.external_data.convert_tensors_to_external(list(unsaved.values()), folder, f"{path.name}.data")
+    for value, tensor in zip(unsaved, saved, strict=True):
+        value.const_value = tensor
+    for value in model_values(model):
+        if isinstance(tensor := value.const_value, ir.ExternalTensor) and tensor.nbytes <= KEPT_BYTES:
+            (value.const_value,) = ir.external_data.convert_tensors_from_external([tensor])  # shape inference reads it
+    _embed_attributes(model)
     ir.save(model, path, "protobuf")
+    return model
+
+
+def read_weight(tensor: ir.TensorProtocol) -> Array:
+    """Its values. One that lies in a file gets a mapping of its own, which lasts only as long as the array.
+
+    The tensor's own mapping would stay in memory, and could not be closed for a save while an array points into it.
+    """
+    if isinstance(tensor, ir.ExternalTensor):
+        place = (tensor.location, tensor.offset, tensor.length, tensor.dtype)
+        tensor = ir.ExternalTensor(*place, shape=tensor.shape, name=str(tensor.name), base_dir=tensor.base_dir)
+    return tensor.numpy()
 
 
 def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
@@ -108,6 +146,10 @@ def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
 
 def _embed(model: ir.Model) -> None:
     ir.external_data.load_to_model(model)
+    _embed_attributes(model)
+
+
+def _embed_attributes(model: ir.Model) -> None:
     for node in model_nodes(model):
         for name, attribute in list(node.attributes.items()):
             if isinstance(attribute.value, ir.ExternalTensor):

@@ -69,6 +69,10 @@ def _alternative_prefix(number: int, precision: str, alternative: int) -> str:
     return f"{RESERVED}ties/{number}/{precision}/{alternative}/"
 
 
+def _pool_prefix(number: int, precision: str) -> str:
+    return f"{RESERVED}ties/{number}/{precision}/pool/"
+
+
 def _as_changes(output: Array, alternative: Array) -> Arrays:
     """An alternative as it is stored: whole, or where that is smaller, as the places and values that differ."""
     if output.shape == alternative.shape:
@@ -94,6 +98,7 @@ def write_reference(path: Path, reference: Reference) -> None:
         arrays |= grouped(sample_prefix(number), each.outputs) | grouped(_inputs_prefix(number), sample.inputs)
         for precision, found in each.ties.items():
             ties[str(precision)] = _Ties(alternatives=tuple(map(tuple, found.alternatives)), rows=dict(found.rows))
+            arrays |= grouped(_pool_prefix(number, precision), found.pool)
             for index, alternative in enumerate(found.alternatives):
                 for name, array in alternative.items():
                     parts = {part + name: stored for part, stored in _as_changes(each.outputs[name], array).items()}
@@ -111,10 +116,10 @@ def write_reference(path: Path, reference: Reference) -> None:
 
 
 def read_reference(path: StrPath) -> Reference:
-    arrays = read_npz(path, "reference")
-    index = read_index(arrays, _Index, f"the reference {path}")
+    index = read_index(read_npz(path, "reference", values=False), _Index, f"the reference {path}")
     if index is None or index.model_id is None:
         raise InputError(f"{path} is not a reference file", "pass the file that prepare wrote to --reference-out")
+    arrays = read_npz(path, "reference")
     try:
         samples = tuple(_read_sample(arrays, *each) for each in enumerate(index.samples))
     except (KeyError, IndexError, ValueError) as error:
@@ -132,7 +137,11 @@ def _read_sample(arrays: Arrays, number: int, entry: _Entry) -> ReferenceSample:
         }
 
     ties = {
-        precision: Ties([alternative(precision, *each) for each in enumerate(found.alternatives)], found.rows)
+        precision: Ties(
+            [alternative(precision, *each) for each in enumerate(found.alternatives)],
+            found.rows,
+            group(arrays, _pool_prefix(number, precision)),
+        )
         for precision in PRECISIONS
         if (found := entry.ties.get(precision))
     }

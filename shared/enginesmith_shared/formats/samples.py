@@ -34,6 +34,10 @@ class Sample:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: array.shape for name, array in self.inputs.items()}
 
+    @property
+    def element_count(self) -> int:
+        return sum(array.size for array in self.inputs.values())
+
 
 class SampleEntry(Record):
     label: str
@@ -66,25 +70,27 @@ def write_samples(path: Path, samples: Sequence[Sample]) -> None:
     write_npz(path, arrays, _Index(format_version=2 if any(each.held_out for each in samples) else 1, samples=entries))
 
 
-def read_samples(path: StrPath, names: Sequence[str]) -> list[Sample]:
-    """The samples of an npz, the example first, each keyed and ordered by `names`, the model's inputs."""
-    arrays = read_npz(path, "npz")
-    index = read_index(arrays, _Index, f"the npz {path}") or _Index()
-    return [
-        Sample(
-            entry.label,
-            _by_name(group(arrays, sample_prefix(number)), names, path),
-            entry.also,
-            entry.probe,
-            entry.held_out,
-        )
-        for number, entry in enumerate(index.samples)
-    ]
+def read_samples(path: StrPath, names: Sequence[str], *, values: bool = True) -> list[Sample]:
+    """The samples of an npz, the example first, each keyed and ordered by `names`, the model's inputs.
+
+    The keys are checked before any array is loaded. Without `values` none is: each has only its type and shape.
+    """
+    outline = read_npz(path, "npz", values=False)
+    index = read_index(outline, _Index, f"the npz {path}") or _Index()
+
+    def samples_of(arrays: Arrays) -> list[Sample]:
+        return [
+            Sample(inputs=_by_name(group(arrays, sample_prefix(number)), names, path), **dict(entry))
+            for number, entry in enumerate(index.samples)
+        ]
+
+    samples = samples_of(outline)
+    return samples_of(read_npz(path, "npz")) if values else samples
 
 
 def samples_version(path: StrPath) -> int:
     """An npz's format version, without loading its arrays."""
-    index = read_index(read_npz(path, "npz", index_only=True), _Index, f"the npz {path}")
+    index = read_index(read_npz(path, "npz", values=False), _Index, f"the npz {path}")
     return index.format_version if index else 1
 
 
@@ -149,4 +155,6 @@ def _as_type(array: Array, spec: InputSpec) -> Array:
             f"input {spec.name} is {array.dtype.name}, and the model takes {spec.dtype}",
             f"convert it with .astype('{spec.dtype}') before saving",
         )
+    if array.size > 1 and not any(array.strides):  # one value repeated, as in a sample that was read without values
+        return np.broadcast_to(array.flat[0].astype(spec.dtype), array.shape)
     return array.astype(np.dtype(spec.dtype), copy=False)

@@ -280,9 +280,11 @@ class StoredSignature(Signature):
     @model_validator(mode="after")
     def _oldest_version(self) -> StoredSignature:
         if "format_version" not in self.model_fields_set:
-            is_new = self.relations or self.state or self.capacities or self.unchecked
-            self.__dict__["format_version"] = 2 if is_new else 1
+            self.__dict__["format_version"] = 2 if self._needs_version_2() else 1
         return self
+
+    def _needs_version_2(self) -> bool:
+        return bool(self.relations or self.state or self.capacities or self.unchecked)
 
 
 def input_index(names: Sequence[str], input: int | str) -> int:

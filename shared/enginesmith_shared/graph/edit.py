@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
@@ -23,6 +24,13 @@ def sorted_copy(model: ir.Model) -> ir.Model:
         copy = ir.serde.deserialize_model(ir.serde.serialize_model(model))
         _require_producers(copy)
     copy.graph.sort()
+    for function in copy.functions.values():
+        function.sort()
+    calls = {name: {node.op_identifier() for node in body.all_nodes()} for name, body in copy.functions.items()}
+    try:
+        TopologicalSorter(calls).prepare()
+    except CycleError as error:
+        raise ValueError(f"its function {error.args[1][0][1]} calls itself, which is a cycle") from error
     return copy
 
 

@@ -95,6 +95,17 @@ class Writer:
         self._nodes = outer
         return self.node("Loop", [None, starts, *state], [each.dtype for each in state], {"body": body})
 
+    def stack(self, times: Tensor, step: Callable[[Tensor], Tensor]) -> Tensor:
+        """`step(number)` for each number below a scalar, along a new first axis. Only for ONNX Runtime."""
+        outer = self.take()
+        self._count += 1
+        name = f"{self._prefix}/body_{self._count}"
+        number, goes_on = ir.val(f"{name}.number", INT64, ()), ir.val(f"{name}.goes_on", BOOL, ())
+        result, again = step(Tensor(self, number)), Tensor(self, goes_on).op("Identity")
+        body = ir.Graph([number, goes_on], [again.value, result.value], nodes=self.take(), name=name)
+        self._nodes = outer
+        return self.node("Loop", [times, self.constant(True, BOOL)], [result.value.dtype], {"body": body})[0]
+
 
 class Tensor:
     """An ONNX value with NumPy's operators. Plain numbers and arrays become constants of its type."""

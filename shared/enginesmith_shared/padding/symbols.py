@@ -160,8 +160,9 @@ class RowSymbols:
         others = math.prod(dim for dim in before if isinstance(dim, int))
         fixed = math.prod(dim for dim in after if isinstance(dim, int))
         merged = [axis for axis, dim in enumerate(after) if not isinstance(dim, int)]
-        if not merged and others and not fixed % others and self._rows[symbol][0] not in self.pinned:
-            self.pinned |= dict.fromkeys(self._rows[symbol], fixed // others)
+        unpinned = [source for source in self._rows[symbol] if source not in self.pinned]
+        if not merged and others and not fixed % others and unpinned:
+            self.pinned |= dict.fromkeys(unpinned, fixed // others)
             raise _Pinned
         if len(merged) != 1:
             return {}

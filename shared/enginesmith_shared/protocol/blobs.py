@@ -10,18 +10,20 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
+from urllib.parse import urljoin
 
-import httpx
-
-from enginesmith_shared.errors import ServiceError
-from enginesmith_shared.protocol.connection import Connection, Interrupted
+from enginesmith_shared.errors import EnginesmithError, ServiceError
+from enginesmith_shared.protocol.connection import PROXY_LIMIT_HINT, Connection, Interrupted
 from enginesmith_shared.protocol.rest import UploadRequest, UploadTicket
+from enginesmith_shared.protocol.transport import Answer, ConnectionCut, TransportError
 from enginesmith_shared.system.files import CHUNK_BYTES, sha256_file
+from enginesmith_shared.system.sizes import format_bytes
 
 OnBytes = Callable[[int], None]
 """Told how many bytes of the file have been moved so far."""
 
 _STORING_SECONDS = 600.0  # before it answers, the gateway may hash or copy the whole blob
+_SENT_BYTES = 256 << 10  # each piece must leave within the timeout, on a slow link too
 _REDIRECTS = (302, 303, 307, 308)
 
 
@@ -29,6 +31,10 @@ class DamagedBlobError(ServiceError):
     """What was downloaded does not match its SHA-256."""
 
     code = "damaged_blob"
+
+
+class _Unreadable(Exception):
+    """Carries a file's `OSError` past urllib3, which would take it for the network's."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,11 @@ class Blob:
     @classmethod
     def of(cls, path: Path) -> Blob:
         return cls(path, sha256_file(path), path.stat().st_size)
+
+    def chunks(self) -> Iterator[bytes]:
+        with self.path.open("rb") as file:
+            while chunk := file.read(min(CHUNK_BYTES, self.size - file.tell())):
+                yield chunk
 
 
 def is_stored(connection: Connection, blob: Blob) -> bool:
@@ -54,25 +65,36 @@ def upload(
     length = {"Content-Length": str(blob.size)}
 
     def chunks() -> Iterator[bytes]:
-        with blob.path.open("rb") as file:
-            while chunk := file.read(min(CHUNK_BYTES, blob.size - file.tell())):
-                yield chunk
-                on_bytes(file.tell())
-            if file.tell() < blob.size:
+        sent = 0
+        try:
+            for chunk in blob.chunks():
+                for start in range(0, len(chunk), _SENT_BYTES):
+                    yield chunk[start : start + _SENT_BYTES]
+                on_bytes(sent := sent + len(chunk))
+            if sent != blob.size:
                 raise OSError(f"{blob.path} changed while it was being uploaded")
+        except OSError as error:
+            raise _Unreadable(error) from error
 
     def attempt() -> None:
         answer = connection.send("POST", f"{route}/upload", UploadRequest(size=blob.size))
         ticket = connection.parse(UploadTicket, answer)
         if ticket.url:
-            headers = httpx.Headers(ticket.headers)
-            headers.update(length)
-            if _try_store(connection, httpx.URL(ticket.url), "PUT", headers=headers, content=chunks()):
+            headers = {name.title(): value for name, value in ticket.headers.items()} | length
+            if _try_store(connection, ticket.url, "PUT", headers=headers, content=chunks()):
                 connection.send("POST", f"{route}/complete", seconds=_STORING_SECONDS)
                 return
-        connection.send("PUT", route, headers=length, content=chunks(), seconds=_STORING_SECONDS)
+        try:
+            connection.send("PUT", route, headers=length, content=chunks(), seconds=_STORING_SECONDS)
+        except ConnectionCut as error:
+            # A proxy that refuses a body may close the connection before its 413 can be read.
+            message = f"the service answers, but the upload of {blob.path.name} ({format_bytes(blob.size)}) is cut off"
+            raise Interrupted(ServiceError(message, f"check the network, or {PROXY_LIMIT_HINT}")) from error
 
-    connection.retry(attempt, stop)
+    try:
+        connection.retry(attempt, stop)
+    except _Unreadable as failure:
+        raise failure.args[0] from None
 
 
 def download(
@@ -100,6 +122,7 @@ class _Download:
     def __init__(self, connection: Connection, route: str, file: BinaryIO, on_bytes: OnBytes) -> None:
         self._connection, self._route, self._file, self._on_bytes = connection, route, file, on_bytes
         self.digest = hashlib.sha256()
+        self._params: dict[str, str] = {}
         file.seek(0)
         while chunk := file.read(CHUNK_BYTES):
             self.digest.update(chunk)
@@ -115,49 +138,56 @@ class _Download:
                 self.digest = hashlib.sha256()
             try:
                 self._receive(response)
-            except httpx.TransportError as error:
+            except TransportError as error:
+                if self._file.tell() <= start:  # perhaps from a store that answers and sends nothing
+                    self._params = {"redirect": "false"}
                 raise Interrupted(f"the download was cut ({error})", progressed=self._file.tell() > start) from error
 
-    def _receive(self, response: httpx.Response) -> None:
+    def _receive(self, response: Answer) -> None:
         """Write the response's body to the file.
 
         Storing bytes takes as long as receiving them, so a second thread stores one batch as the next arrives.
         """
-        batch = bytearray()
+        batch: list[bytes] = []
+        size = 0
         with ThreadPoolExecutor(1, "download") as storer:
-            storing = storer.submit(self._store, bytearray())
+            storing = storer.submit(self._store, [])
             try:
-                for chunk in response.iter_raw():
-                    batch += chunk
-                    if len(batch) >= CHUNK_BYTES:
-                        done = storing.result() + len(batch)
-                        storing, batch = storer.submit(self._store, batch), bytearray()
+                for chunk in response.chunks():
+                    batch.append(chunk)
+                    size += len(chunk)
+                    if size >= CHUNK_BYTES:
+                        done = storing.result() + size
+                        storing, batch, size = storer.submit(self._store, batch), [], 0
                         self._on_bytes(done)
             finally:
                 storing.result()
                 self._on_bytes(self._store(batch))
 
-    def _store(self, batch: bytearray) -> int:
-        self._file.write(batch)
-        self.digest.update(batch)
+    def _store(self, batch: list[bytes]) -> int:
+        for chunk in batch:
+            self._file.write(chunk)
+            self.digest.update(chunk)
         return self._file.tell()
 
-    def _open(self, start: int) -> httpx.Response:
+    def _open(self, start: int) -> Answer:
         headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
-        response = self._connection.send("GET", self._route, headers=headers, allow=(*_REDIRECTS, 416), stream=True)
-        if not response.has_redirect_location:
+        response = self._connection.send(
+            "GET", self._route, params=self._params, headers=headers, allow=(*_REDIRECTS, 416), stream=True
+        )
+        if not response.redirect:
             return response
         response.close()
-        store = response.url.join(response.headers["location"])
+        store = urljoin(response.url.url, response.redirect)
         options: dict[str, Any] = {"headers": headers, "allow": (416,), "stream": True}
         return _try_store(self._connection, store, "GET", **options) or self._connection.send(
             "GET", self._route, params={"redirect": "false"}, **options
         )
 
 
-def _try_store(connection: Connection, url: httpx.URL, method: str, **options: Any) -> httpx.Response | None:
-    """None if the object store refuses or is out of this machine's reach. The gateway can then carry the bytes."""
+def _try_store(connection: Connection, url: str, method: str, **options: Any) -> Answer | None:
+    """None if the object store refuses, hangs up or is out of reach. The gateway can then carry the bytes."""
     try:
         return connection.send_to(url, method, **options)
-    except (httpx.ConnectError, httpx.ConnectTimeout, ServiceError, Interrupted):
+    except (TransportError, EnginesmithError, Interrupted):
         return None

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import logging
+import math
 import random
-import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from functools import cache
 from typing import Any, TypeVar
+from urllib.parse import urlencode
 
-import httpx
 from pydantic import TypeAdapter, ValidationError
+from urllib3.util import Url, parse_url
 
 from enginesmith_shared import __version__
 from enginesmith_shared.errors import BuildError, EnginesmithError, InputError, ServiceError
 from enginesmith_shared.formats.records import Record
 from enginesmith_shared.protocol.rest import Problem
+from enginesmith_shared.protocol.transport import Answer, Transport, TransportError
+from enginesmith_shared.system.sizes import format_bytes
 
 T = TypeVar("T")
 log = logging.getLogger("enginesmith.transport")
@@ -26,9 +30,8 @@ log = logging.getLogger("enginesmith.transport")
 FIRST_CONTACT_SECONDS = 10.0
 ANSWER_SECONDS = 30.0
 _FIRST_ANSWER_SECONDS = 15.0
-_CONNECT_SECONDS = 5.0
-_LOOPBACK = re.compile(r"localhost|127(\.[0-9]+){3}|::1")
-_PASSING_STATUSES = (408, 500, 502, 503, 504)
+_NOTICED_SECONDS = 2.0  # a longer pause is explained at once
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _BUILD_REFUSALS = (
     "no_worker",
     "memory_exceeded",
@@ -36,15 +39,20 @@ _BUILD_REFUSALS = (
     "unsupported_option",
     "unsupported_precision",
 )
+PROXY_LIMIT_HINT = "raise the proxy's limit on the size of a request; in nginx, set client_max_body_size 0"
 _ADDRESS_HINT = "check --server or ENGINESMITH_SERVER, and that enginesmith serve is running there"
 
 
 class Interrupted(Exception):
-    """An attempt failed in a way that may pass. `progressed` restarts the patience."""
+    """An attempt failed in a way that may pass.
 
-    def __init__(self, reason: str, *, progressed: bool = False) -> None:
+    `progressed` restarts the patience. An error as the reason is the one to raise if it does not pass; any other
+    reason means that the service was not reached. `retry_after` is the pause that the service asked for.
+    """
+
+    def __init__(self, reason: str | ServiceError, *, progressed: bool = False, retry_after: float = 0) -> None:
         super().__init__(reason)
-        self.progressed = progressed
+        self.progressed, self.retry_after = progressed, retry_after
 
 
 class Connection:
@@ -64,22 +72,21 @@ class Connection:
         first_patience: float = FIRST_CONTACT_SECONDS,
         on_retry: Callable[[str], None] = log.warning,
     ) -> None:
-        self.url = parse_server(server)
-        self.address = str(self.url.copy_with(userinfo=b"")).rstrip("/")
+        url = parse_server(server)
+        self._base = url.url.rstrip("/")
+        self.address = url._replace(auth=None).url.rstrip("/")
         self._headers = {"User-Agent": f"enginesmith/{__version__}"} | _authorization(token)
         self.longest_pause = 2.0
+        self.longest_retry_after = math.inf
         self._patience, self._first_patience = patience, first_patience
         self._on_retry = on_retry
         self._answered = False
-        self._lock = threading.Lock()
-        self._pools: dict[tuple[bool, bool], httpx.Client] = {}
+        self._transport = Transport()
 
     def close(self) -> None:
-        with self._lock:
-            while self._pools:
-                self._pools.popitem()[1].close()
+        self._transport.close()
 
-    def request(self, method: str, path: str, body: Record | None = None, **options: Any) -> httpx.Response:
+    def request(self, method: str, path: str, body: Record | None = None, **options: Any) -> Answer:
         """`send`, retried."""
         return self.retry(lambda: self.send(method, path, body, **options))
 
@@ -89,114 +96,126 @@ class Connection:
         path: str,
         body: Record | None = None,
         *,
+        params: Mapping[str, object] | None = None,
         headers: dict[str, str] | None = None,
         **options: Any,
-    ) -> httpx.Response:
+    ) -> Answer:
         """One attempt at a route of the gateway."""
         headers = self._headers | (headers or {})
         if body is not None:
             headers["Content-Type"] = "application/json"
-            options["content"] = body.model_dump_json()
-        return self.send_to(httpx.URL(str(self.url).rstrip("/") + path), method, headers=headers, **options)
+            options["content"] = body.model_dump_json().encode()
+        query = f"?{urlencode(params)}" if params else ""
+        return self.send_to(self._base + path + query, method, headers=headers, **options)
 
     def send_to(
-        self,
-        url: httpx.URL,
-        method: str,
-        *,
-        allow: tuple[int, ...] = (),
-        seconds: float = ANSWER_SECONDS,
-        stream: bool = False,
-        **options: Any,
-    ) -> httpx.Response:
+        self, url: str, method: str, *, allow: tuple[int, ...] = (), seconds: float = ANSWER_SECONDS, **options: Any
+    ) -> Answer:
         """One attempt at any address, without the token. A status that is not 2xx or in `allow` raises."""
-        pool = self._pool(url)
         seconds = seconds if self._answered else min(seconds, _FIRST_ANSWER_SECONDS)
-        timeout = httpx.Timeout(seconds, connect=_CONNECT_SECONDS)
-        response = pool.send(pool.build_request(method, url, timeout=timeout, **options), stream=stream)
+        response = self._transport.send(method, url, seconds=seconds, **options)
         if response.is_success or response.status_code in allow:
             self._answered = True
             return response
-        response.read()
         raise self._refusal(response)
 
     def retry(self, attempt: Callable[[], T], stop: threading.Event | None = None) -> T:
         """Call `attempt` until it gets through, the patience is spent, or `stop` is set."""
         stop = stop or threading.Event()
-        failures, since = 0, time.monotonic()
+        failures, since, told = 0, time.monotonic(), False
         while True:
             try:
                 return attempt()
-            except (httpx.RequestError, Interrupted) as error:
-                if isinstance(error, Interrupted) and error.progressed:
+            except (TransportError, Interrupted) as error:
+                cause = error if isinstance(error, Interrupted) else Interrupted(str(error))
+                if cause.progressed:
                     failures = 0
                 if self._answered and not failures:
                     since = time.monotonic()
-                reason = f"cannot reach the service at {self.address}: {str(error) or type(error).__name__}"
+                final = cause.args[0]
+                if not isinstance(final, ServiceError):
+                    final = ServiceError(f"cannot reach the service at {self.address}: {final}", _ADDRESS_HINT)
                 patience = self._patience if self._answered else self._first_patience
                 pause = min(0.1 * 2 ** min(failures, 10), self.longest_pause) * random.uniform(0.7, 1.0)
-                if time.monotonic() + pause > since + patience or stop.wait(pause):
-                    raise ServiceError(reason, _ADDRESS_HINT) from error
+                pause += min(cause.retry_after, self.longest_retry_after)
+                if time.monotonic() + pause > since + patience:
+                    raise final from error
                 failures += 1
-                if failures == 4:
-                    self._on_retry(f"{reason}; trying again for up to {patience:.0f} s")
+                if not told and (failures > 4 or pause > _NOTICED_SECONDS):
+                    told = True
+                    self._on_retry(f"{final.message}; trying again for up to {patience:.0f} s")
+                if stop.wait(pause):
+                    raise final from error
 
-    def parse(self, kind: type[T], response: httpx.Response) -> T:
+    def parse(self, kind: type[T], response: Answer) -> T:
         try:
             parsed: T = _adapter(kind).validate_json(response.content)  # type: ignore[arg-type]
         except ValidationError as error:
             raise self._not_a_gateway(response) from error
         return parsed
 
-    def _pool(self, url: httpx.URL) -> httpx.Client:
-        """The connection pool for an address.
-
-        Certificates are slow to load, so plain HTTP goes without, and a proxy is never asked for loopback.
-        """
-        secure, remote = key = (url.scheme == "https", not _LOOPBACK.fullmatch(url.host))
-        with self._lock:
-            if key not in self._pools:
-                limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
-                verify = httpx.create_ssl_context() if secure or remote else False
-                self._pools[key] = httpx.Client(verify=verify, trust_env=remote, limits=limits)
-            return self._pools[key]
-
-    def _refusal(self, response: httpx.Response) -> Exception:
+    def _refusal(self, response: Answer) -> Exception:
         problem = None
         with suppress(ValidationError):
             problem = Problem.model_validate_json(response.content)
             self._answered = True
         status = response.status_code
         if status in _PASSING_STATUSES:
-            return Interrupted(problem.detail if problem else f"it answers {status} {response.reason_phrase}")
+            return Interrupted(self._passing_reason(response, problem), retry_after=_retry_after(response))
+        if problem is None and status == 413:
+            size = response.sent_bytes
+            message = (
+                f"a proxy in front of the service at {self.address} refuses a request of {format_bytes(size)} (413)"
+            )
+            return InputError(message, PROXY_LIMIT_HINT, code="too_large")
         if problem is None:
             return self._not_a_gateway(response)
         kind: type[EnginesmithError] = InputError
-        if status in (401, 403, 421, 429) or status >= 500:
+        if status in (401, 403, 421) or status >= 500:
             kind = ServiceError
         elif problem.code in _BUILD_REFUSALS:
             kind = BuildError
         return kind(problem.detail, problem.hint, code=problem.code)
 
-    def _not_a_gateway(self, response: httpx.Response) -> ServiceError:
-        url = response.request.url.copy_with(userinfo=b"", query=None)
-        moved = f", pointing to {response.headers['location']}" if response.has_redirect_location else ""
+    def _passing_reason(self, response: Answer, problem: Problem | None) -> str | ServiceError:
+        answer = f"it answers {response.status_line}"
+        if response.status_code == 429:
+            if problem:
+                return ServiceError(problem.detail, problem.hint, code=problem.code)
+            return ServiceError(f"a proxy in front of the service limits requests: {answer}", "try again later")
+        # The gateway's answer to HEAD has a problem's type, and no body.
+        if problem or response.headers.get("content-type") == "application/problem+json":
+            message = f"the service at {self.address} is up but cannot serve: {problem.detail if problem else answer}"
+            return ServiceError(message, (problem and problem.hint) or "try again; the gateway's log has the cause")
+        return answer
+
+    def _not_a_gateway(self, response: Answer) -> ServiceError:
+        url = response.url._replace(query=None)
+        moved = f", pointing to {response.redirect}" if response.redirect else ""
         return ServiceError(
-            f"{url} does not answer as an Enginesmith service: {response.status_code} {response.reason_phrase}{moved}",
+            f"{url} does not answer as an Enginesmith service: {response.status_line}{moved}",
             "check the address, any proxy or object store on the way, and that both ends run the same release",
             code="unexpected_answer",
         )
 
 
-def parse_server(text: str) -> httpx.URL:
+def parse_server(text: str) -> Url:
     """A gateway's address as people type it: the scheme may be missing, and `/v1` may be there."""
     address = text.strip().rstrip("/").removesuffix("/v1")
-    with suppress(httpx.InvalidURL, ValueError):
-        url = httpx.URL(address if "://" in address else f"http://{address}")
-        url.host.encode("idna")  # refuses an empty or overlong label, as resolving the name would
-        if url.scheme in ("http", "https") and url.host and not url.query and (url.port or 0) < 65536:
+    with suppress(ValueError):
+        url = parse_url(address if "://" in address else f"http://{address}")
+        (url.host or "").encode("idna")  # refuses an empty or overlong label, as resolving the name would
+        if url.scheme in ("http", "https") and url.host and not url.query and not url.fragment:
             return url
     raise InputError(f"{text!r} is not the address of a service", "write it as http://HOST:PORT")
+
+
+def _retry_after(response: Answer) -> float:
+    """The header gives seconds or a date."""
+    text = response.headers.get("retry-after", "").strip()
+    with suppress(ValueError):
+        return max(float(text) if text.isdecimal() else parsedate_to_datetime(text).timestamp() - time.time(), 0)
+    return 0
 
 
 def _authorization(token: str | None) -> dict[str, str]:

@@ -7,16 +7,21 @@ POST /blobs/{sha256}/complete   after a presigned PUT: the gateway checks the ha
 POST /blobs/{sha256}/check      a download did not match its name: hash the stored blob, and drop it if damaged
 POST /support                   ?target= &precision=, and a model without its weights: 204 if it can be built
 POST /jobs                      JobRequest -> Job; a repeated `Idempotency-Key` header returns the same job
-GET  /jobs                      ?state= &target= &q= &limit= &cursor= -> JobPage, newest first
+GET  /jobs                      ?state= &target= &owner= &q= &limit= &cursor= -> JobPage, newest first
 GET  /jobs/{id}                 -> Job, with an ETag; with `If-None-Match` and ?wait=SECONDS, a long poll
 GET  /jobs/{id}/logs            ?after= &wait= -> LogPage
 GET  /jobs/{id}/artifact        the bundle, with Range support; a redirect for S3
 GET  /jobs/{id}/artifact-link   -> ArtifactLink, for a browser, whose links cannot carry a token
 GET  /jobs/{id}/report          -> JobReport
-POST /jobs/{id}/cancel          -> Job
+GET  /jobs/{id}/waiting         -> Waiting
+POST /jobs/cancel               CancelRequest -> Cancelled
+POST /jobs/{id}/cancel          -> Job, and so do /pin, /unpin and /purge
 POST /jobs/{id}/retry           -> a new Job
 GET  /workers, /targets         -> list[WorkerInfo], list[TargetInfo]
+POST /workers/drain, /resume    WorkerRequest -> WorkerInfo
 GET  /overview                  -> Overview
+GET  /filters                   -> Filters
+GET  /caller                    -> CallerInfo
 """
 
 from __future__ import annotations
@@ -24,21 +29,23 @@ from __future__ import annotations
 import json
 from datetime import datetime
 from enum import Enum
-from typing import Annotated
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import ConfigDict, Field, field_serializer, field_validator, model_validator
 
 from enginesmith_shared.formats.captures import CaptureReport
 from enginesmith_shared.formats.manifest import Manifest
+from enginesmith_shared.formats.ranges import Range
 from enginesmith_shared.formats.records import Record
 from enginesmith_shared.formats.signature import InputRange
-from enginesmith_shared.precisions import Precision
 from enginesmith_shared.protocol.specs import SPECS, BuildSpec, JobSpec, Sha256, kind_of
 
 ByteCount = Annotated[int, Field(ge=0, lt=2**62)]
 Label = Annotated[str, Field(min_length=1, max_length=300, pattern=r"^[^\x00-\x1f]*$")]
 MAX_WAIT_SECONDS = 60
 """The longest that a long poll is held, whatever it asks for."""
+ReleasedPrecision = Literal["fp32", "fp16", "bf16", "int8"]
+"""The only values that a client of release 0.1 can parse in a job."""
 
 
 class RequestBody(Record):
@@ -99,6 +106,8 @@ class AnyJobRequest(JobSpec, RequestBody):
     """Queue the job even if its memory estimate exceeds every worker's memory."""
     prefer_device: Label | None = None
     """The GPU model to use where the fleet has one. A target's alias, such as `l4`, sets it."""
+    timeout_seconds: float | None = Field(default=None, gt=0, le=10**9)
+    """Fail the job if it has not ended this long after it was accepted."""
 
     @field_validator("precision", mode="before")
     @classmethod
@@ -146,8 +155,10 @@ class ArtifactLink(Record):
 class JobEvent(Record):
     at: datetime
     kind: str
-    """`queued`, `started`, `requeued`, or the state that ended the job."""
+    """`queued`, `started`, `requeued`, the state that ended the job, `retried`, `pinned`, `unpinned` or `purged`."""
     detail: str | None = None
+    actor: str | None = None
+    """The caller who brought it about, if one did."""
 
 
 class Job(Record):
@@ -160,27 +171,108 @@ class Job(Record):
     worker: str | None
     error: JobError | None
     target: str
-    precision: Precision
+    precision: str
+    """In JSON, one that release 0.1 does not know reads `int8`, and `exact_precision` holds it."""
+    exact_precision: str | None = None
     priority: int
+    kind: str = "build"
+    owner: str | None = None
+    """The name of the token that submitted it, or `local` where none was needed. Release 0.1 did not record it."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Its other build options, where they are not at their defaults."""
+    timeout_seconds: float | None = None
     stage: str | None = None
     """What a running build is doing."""
     prefer_device: str | None = None
     device: str | None = None
     """The GPU that built or measured its bundle."""
     inputs: tuple[InputRange, ...] = ()
+    profiles: tuple[dict[str, Range], ...] = ()
+    """The bands that `inputs` span, if there are several."""
     unchecked: bool = False
     """Whether `prepare --unchecked` took the ranges of `inputs` as they were given."""
     notices: tuple[str, ...] = ()
+    samples_failed: bool = False
+    """Whether its engine or graph check raised an error on some sample. The first of `notices` gives the sizes."""
     artifact: Artifact | None = None
     created_at: datetime
     started_at: datetime | None = None
     finished_at: datetime | None = None
+    state_since: datetime | None = None
+    waited_seconds: float = 0
+    """The time that it has been queued, in all, before `state_since`."""
+    build_seconds: float | None = None
+    """How long the attempt that ended it had run."""
+    retry_of: str | None = None
+    retried_as: str | None = None
+    """The newest job that retries it."""
+    pinned_by: str | None = None
+    """Who has had the job and its bundle kept from retention."""
+    purged_by: str | None = None
+    """Who has had its bundle deleted."""
     events: tuple[JobEvent, ...] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_precision(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and (exact := fields.get("exact_precision") or fields.get("precision")):
+            is_new = exact not in get_args(ReleasedPrecision)
+            return {**fields, "precision": exact, "exact_precision": exact if is_new else None}
+        return fields
+
+    @field_serializer("precision", return_type=ReleasedPrecision)
+    def _write_precision(self, precision: str) -> str:
+        return "int8" if self.exact_precision else precision
 
 
 class JobPage(Record):
     jobs: tuple[Job, ...]
     next_cursor: str | None
+    previous_cursor: str | None = None
+    """That of the newer page, which is empty for the newest one."""
+
+
+class Waiting(Record):
+    """Why a job is queued."""
+
+    reason: Literal["no_worker", "busy", "starting"] | None
+    """None for a job that is not."""
+    message: str
+    hint: str | None = None
+    ahead: int = 0
+    """Builds of its owner's, for its target, that go before it."""
+
+
+class CancelRequest(RequestBody):
+    """Names unfinished jobs as the list's filters do."""
+
+    model_config = ConfigDict(extra="forbid", defer_build=False)  # a filter that was ignored would cancel too much
+
+    owner: str | None = Field(default=None, max_length=1000)
+    """By default, the caller."""
+    all_owners: bool = False
+    state: Literal["queued", "running"] | None = None
+    target: str | None = None
+    q: str | None = Field(default=None, max_length=1000)
+
+
+class Cancelled(Record):
+    cancelled: int
+
+
+class Filters(Record):
+    """The values that stored jobs have."""
+
+    targets: tuple[str, ...]
+    owners: tuple[str, ...]
+
+
+class CallerInfo(Record):
+    name: str
+    role: str
+    max_priority: int | None = None
+    max_queued: int | None = None
+    expires_at: datetime | None = None
 
 
 class LogPage(Record):
@@ -194,6 +286,8 @@ class LogPage(Record):
 class JobReport(Record):
     manifest: Manifest
     captures: CaptureReport | None = None
+    graph_check: CaptureReport | None = None
+    """The runs of the builder's graph on a CPU, for an engine that could not be run."""
 
 
 class WorkerTarget(Record):
@@ -225,6 +319,14 @@ class WorkerInfo(Record):
     live: bool
     draining: bool = False
     job: str | None = None
+    state: str | None = None
+    """`idle`, `building`, `draining`, `drained`, `stopped` if it left in order, or `lost`."""
+    drained_by: str | None = None
+    """Who has had it take no more jobs."""
+
+
+class WorkerRequest(RequestBody):
+    name: Label
 
 
 class TargetInfo(Record):

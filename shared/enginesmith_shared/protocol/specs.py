@@ -13,8 +13,9 @@ from pydantic import ConfigDict, Field, SerializerFunctionWrapHandler, Validatio
 
 from enginesmith_shared import __version__
 from enginesmith_shared.errors import InputError
+from enginesmith_shared.formats.manifest import Manifest
 from enginesmith_shared.formats.records import Record
-from enginesmith_shared.options import OPTIONS, BuildOptions
+from enginesmith_shared.options import MOST_PLUGINS, OPTIONS, BuildOptions
 from enginesmith_shared.precisions import Precision
 from enginesmith_shared.protocol.features import features
 from enginesmith_shared.system.files import is_contained
@@ -78,6 +79,8 @@ class BuildSpec(BuildOptions, JobSpec):
     external_data: dict[str, Sha256] = Field(default_factory=dict)
     """External weight files, by the location that the ONNX gives them."""
     npz: Sha256 | None = None
+    plugin: tuple[Sha256, ...] = Field(default=(), max_length=MOST_PLUGINS)
+    """Libraries of TensorRT plugins. A worker loads only those that its operator has installed or allowed."""
 
     @property
     def options(self) -> BuildOptions:
@@ -100,10 +103,12 @@ class BuildSpec(BuildOptions, JobSpec):
         return self.device
 
     def blobs(self) -> dict[str, str]:
-        return {self.onnx_path: self.onnx, **self.external_data, **({self.npz_path: self.npz} if self.npz else {})}
+        samples = {self.npz_path: self.npz} if self.npz else {}
+        libraries = {self._unused_path(f"{sha256}.so"): sha256 for sha256 in self.plugin}
+        return {self.onnx_path: self.onnx, **self.external_data, **samples, **libraries}
 
     def needs(self) -> frozenset[str]:
-        return super().needs() | features("option", self.given())
+        return super().needs() | features("option", self.given()) | features("plugin", self.plugin)
 
     def cache_key(self) -> str:
         return JobSpec.cache_key(self.model_copy(update={"keep_fp32": tuple(sorted(set(self.keep_fp32)))}))
@@ -128,8 +133,37 @@ class BuildSpec(BuildOptions, JobSpec):
         return name
 
 
+class MeasureSpec(JobSpec):
+    """Run and time a finished bundle's engine on other samples. `target` and `precision` are the bundle's."""
+
+    kind: Literal["measure"]
+    bundle: Sha256
+    npz: Sha256
+    device: Annotated[str | None, Field(max_length=300, pattern=r"^[ -~]*[0-9A-Za-z][ -~]*$")] = None
+
+    @property
+    def has_samples(self) -> bool:
+        return True
+
+    @property
+    def pinned_device(self) -> str | None:
+        return self.device
+
+    def blobs(self) -> dict[str, str]:
+        return {"bundle.tgz": self.bundle, "samples.npz": self.npz}
+
+    def check_manifest(self, manifest: Manifest) -> None:
+        if (manifest.target, manifest.precision) != (self.target, self.precision):
+            raise InputError(
+                f"the bundle is for {manifest.target} in {manifest.precision}, "
+                f"and the job asks for {self.target} in {self.precision}",
+                "give the job the target and the precision of the bundle's manifest",
+            )
+
+
 SPECS: dict[str, type[JobSpec]] = {
     "build": BuildSpec,
+    "measure": MeasureSpec,
 }
 _DEFAULT_KIND = "build"
 

@@ -38,6 +38,8 @@ class Announcement(RequestBody):
     targets: tuple[WorkerTarget, ...]
     withdrawn: tuple[WithdrawnTarget, ...] = ()
     draining: bool = False
+    instance: Label | None = None
+    """Tells apart the processes that share a name, as in a rolling restart. Release 0.1 sends none."""
 
 
 class Terms(Record):
@@ -51,6 +53,7 @@ class Claim(RequestBody):
     """Asks for the most urgent build that this worker can take, whichever job the notification named."""
 
     worker: Label
+    instance: Label | None = None
     token: str
     """A fresh secret that becomes the lease's token, so a claim whose answer was lost can be repeated."""
 

@@ -12,8 +12,9 @@ from onnx_ir.passes import common
 from enginesmith_shared.errors import BuildError, InputError
 from enginesmith_shared.formats.analysis import SparseLayer
 from enginesmith_shared.formats.signature import Capacity, Check, Signature
+from enginesmith_shared.graph.walk import KEEP_KEY
 from enginesmith_shared.precisions import Precision
-from enginesmith_shared.rewrites.base import Context, Rewrite
+from enginesmith_shared.rewrites.base import Context, Rewrite, for_tensorrt
 from enginesmith_shared.rewrites.order import REWRITES
 from enginesmith_shared.targets import Target
 
@@ -68,6 +69,8 @@ def lower(
             applied.append(name)
             if target:
                 _tidy(model)
+    if applied and for_tensorrt(context):
+        _merge_repeats(model)
     return Lowered(
         tuple(applied),
         tuple(context.notices),
@@ -103,3 +106,20 @@ def _tidy(model: ir.Model) -> None:
         raise InputError("the ONNX graph has a cycle", "export the model again") from error
     for step in (common.RemoveUnusedNodesPass(), common.NameFixPass()):
         step(model)
+
+
+def _merge_repeats(model: ir.Model) -> None:
+    """Compute once what the rewrites wrote twice, such as a cast of one count.
+
+    TensorRT for RTX 1.7 merges such nodes itself, but in a large graph may keep the later one, and then fails its own
+    SSA validation. A quantised graph is left alone, since a Q/DQ pair for each reader is what lets TensorRT fuse them.
+    """
+    if any(node.op_type == "DequantizeLinear" for node in model.graph):
+        return
+    kept = [node for node in model.graph if KEEP_KEY in node.metadata_props]
+    for node in kept:  # the pass compares attributes, and would merge these into twins that may be narrowed
+        node.attributes.add(ir.AttrInt64(KEEP_KEY, 1))
+    common.CommonSubexpressionEliminationPass()(model)
+    for node in kept:
+        del node.attributes[KEEP_KEY]
+    _tidy(model)

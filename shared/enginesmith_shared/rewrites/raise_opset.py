@@ -5,12 +5,15 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from enginesmith_shared.graph.opset import raise_opset
-from enginesmith_shared.precisions import PRECISIONS
+from enginesmith_shared.graph.walk import op_of
+from enginesmith_shared.precisions import FP16_SCALES_OPSET, PRECISIONS
 from enginesmith_shared.rewrites.base import Context, Rewrite
 
 
 def run(model: ir.Model, context: Context) -> bool:
-    return raise_opset(model, PRECISIONS[context.precision].oldest_opset)
+    precision = PRECISIONS[context.precision]
+    narrows_scales = precision.is_low and any(op_of(node) == "DequantizeLinear" for node in model.graph)
+    return raise_opset(model, max(precision.oldest_opset, FP16_SCALES_OPSET if narrows_scales else 0))
 
 
 rewrite = Rewrite(run)

@@ -17,7 +17,7 @@ from enginesmith_shared.graph.walk import KEEP_KEY, inputs_of
 from enginesmith_shared.graph.writer import Tensor, Writer
 from enginesmith_shared.precisions import PRECISIONS
 from enginesmith_shared.rewrites.base import Context, Rewrite, for_tensorrt
-from enginesmith_shared.sparse.exact import PairMap
+from enginesmith_shared.sparse.exact import ExactMap
 from enginesmith_shared.sparse.nodes import DOMAIN, kind_of, node_settings
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def run(model: ir.Model, context: Context) -> bool:
 
     is_exact = not for_tensorrt(context) and not PRECISIONS[context.precision].is_low
     writer = Writer()
-    maps: dict[ir.Value, PairMap] = {}
+    maps: dict[ir.Value, ExactMap] = {}
     nodes = [node for node in model.graph if node.domain == DOMAIN]
     for node in nodes:
         operator = OPERATORS.get(str(kind_of(node)))
@@ -51,8 +51,8 @@ def run(model: ir.Model, context: Context) -> bool:
 
 
 def _write_body(
-    node: ir.Node, operator: SparseOperator | None, inputs: list[Tensor | PairMap], is_exact: bool
-) -> Sequence[Tensor | PairMap]:
+    node: ir.Node, operator: SparseOperator | None, inputs: list[Tensor | ExactMap], is_exact: bool
+) -> Sequence[Tensor | ExactMap]:
     try:
         assert operator is not None
         return (operator.exact if is_exact else operator.padded)(*inputs, **node_settings(node))

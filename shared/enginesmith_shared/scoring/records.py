@@ -89,3 +89,5 @@ class Ties:
     alternatives: Sequence[Arrays] = ()
     """Each has only the outputs that change."""
     rows: Mapping[str, PickedRows] = field(default_factory=dict)
+    pool: Arrays = field(default_factory=dict)
+    """For the outputs whose rows NMS picked: every row that they may hold."""

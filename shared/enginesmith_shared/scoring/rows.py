@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,10 +15,17 @@ from enginesmith_shared.scoring.values import is_exact
 
 _WINDOW = 1024
 """A row is sought among this many to either side, in the order of the rows' sums."""
+_CLEARLY_NEARER = 0.5
+_NEAR_COPY = 0.02
 
 
 class RowMismatch(Exception):
     """The rows differ in a way that no tie explains. The text says how."""
+
+    def __init__(self, text: str, optional: int = 0) -> None:
+        super().__init__(text)
+        self.optional = optional
+        """The reference's rows that a tie could leave out."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,8 @@ class Aligned:
     rows: int
     replaced: int
     """The reference's rows that a tie left out."""
+    added: int
+    """The rows that a tie brought in."""
     moved: int
     optional: int
     """The reference's rows that a tie could leave out."""
@@ -58,10 +68,13 @@ def align_rows(
     limit: float,
     *,
     any_order: bool,
+    pool: Arrays,
+    wary: bool = False,
 ) -> Aligned:
     """Match the outputs in `layout`, whose rows are in step. Rows within the relative error `limit` are the same.
 
-    A row may be missing, extra or out of order only as it is in some alternative. Raises `RowMismatch`.
+    A row may be missing, extra or out of order only as it is in some alternative, or extra if it is in the `pool`.
+    If `wary`, a row that may be missing is matched only with its near copy. Raises `RowMismatch`.
     """
     stacks = [
         {name: _stacked(each[name], rows) for name, rows in layout.items()}
@@ -74,22 +87,49 @@ def align_rows(
     scales = {name: _column_scales([each[name] for each in (want, *stacks[2:])], len(layout)) for name in layout}
     aligned = [{name: array.copy() for name, array in want.items()} for _ in stacks[1:]]
     items, count = next(iter(want.values())).shape[:2]
-    replaced = moved = optional = 0
+    pooled = {name: _stacked(pool[name], rows) for name, rows in layout.items() if name in pool}
+    has_pool = len(pooled) == len(layout) and _are_in_step(pooled, want)
+    replaced = added = moved = optional = 0
+    problem = None
     for item in range(items):
         reference, *others = (_table(each, item, scales) for each in stacks)
         matches = [_match(reference, other, limit) for other in others]
         may_go = np.any([each < 0 for each in matches[1:]], axis=0) if matches[1:] else np.zeros(count, bool)
-        _check_members(others, matches, may_go, limit)
+        spare = _spare_rows(reference, _table(pooled, item, scales), limit) if has_pool else None
+        if spare is not None:
+            _part_from_neighbours(reference, others[0], spare, matches[0], may_go)
+        if wary:
+            rows = np.flatnonzero(may_go & (matches[0] >= 0))
+            gaps = np.linalg.norm(reference.values[rows] - others[0].values[matches[0][rows]], axis=1)
+            matches[0][rows[gaps > _NEAR_COPY * limit]] = -1
+        problem = problem or _wrong_members(others, matches, may_go, spare, limit)
         if not any_order:
-            _check_order(reference, others[0], matches, limit)
+            problem = problem or _wrong_order(reference, others[0], matches, limit)
         for match, source, target in zip(matches, stacks[1:], aligned, strict=True):
             for name in layout:
                 target[name][item, match >= 0] = source[name][item, match[match >= 0]]
         replaced += int(np.count_nonzero(matches[0] < 0))
+        added += len(others[0]) - int(np.count_nonzero(matches[0] >= 0))
         moved += int(np.count_nonzero((matches[0] >= 0) & (matches[0] != np.arange(count))))
         optional += int(np.count_nonzero(may_go))
+    if problem:
+        raise RowMismatch(problem, optional)
     restored = [{name: _unstacked(each[name], expected[name], layout[name]) for name in layout} for each in aligned]
-    return Aligned(restored[0], restored[1:], items * count, replaced, moved, optional)
+    return Aligned(restored[0], restored[1:], items * count, replaced, added, moved, optional)
+
+
+def pool_rows(runs: Sequence[Arrays], layout: Mapping[str, PickedRows]) -> Arrays:
+    """Each row of these results once, for the outputs in `layout` that have one list of rows."""
+    pool: Arrays = {}
+    for decision in {rows.decision for rows in layout.values()}:
+        group = {name: rows for name, rows in layout.items() if rows.decision == decision}
+        with suppress(RowMismatch, ValueError):  # where a run's rows are not laid out as the others'
+            joined = {name: np.concatenate([run[name] for run in runs], rows.axis) for name, rows in group.items()}
+            if not any(rows.batch_axes for rows in group.values()):
+                table = np.hstack([_finite(_stacked(joined[name], rows)[0]) for name, rows in group.items()])
+                firsts = np.sort(np.unique(table, axis=0, return_index=True)[1])
+                pool |= {name: joined[name].take(firsts, rows.axis) for name, rows in group.items()}
+    return pool
 
 
 def _stacked(array: Array, rows: PickedRows) -> Array:
@@ -172,23 +212,41 @@ def _unmatched(table: _Table, match: Array) -> _Table:
     return table[np.setdiff1d(np.arange(len(table)), match)]
 
 
-def _check_members(others: Sequence[_Table], matches: Sequence[Array], may_go: Array, limit: float) -> None:
+def _spare_rows(reference: _Table, pool: _Table, limit: float) -> _Table | None:
+    """The pool's rows that are not the reference's. None if it lacks one of those, and so may lack others."""
+    match = _match(reference, pool, limit)
+    return None if (match < 0).any() else _unmatched(pool, match)
+
+
+def _part_from_neighbours(reference: _Table, actual: _Table, spare: _Table, match: Array, may_go: Array) -> None:
+    """Undo each match of a row that may go with what is more like a spare row, as the next anchor's box can be."""
+    for row in np.flatnonzero(may_go & (match >= 0)):
+        got = actual[match[row]]
+        gaps = np.linalg.norm(spare.values[(spare.keys == got.keys).all(1)] - got.values, axis=1)
+        if gaps.min(initial=np.inf) < _CLEARLY_NEARER * np.linalg.norm(reference.values[row] - got.values):
+            match[row] = -1
+
+
+def _wrong_members(
+    others: Sequence[_Table], matches: Sequence[Array], may_go: Array, spare: _Table | None, limit: float
+) -> str | None:
     missing = matches[0] < 0
     if lost := np.count_nonzero(missing & ~may_go):
-        raise RowMismatch(f"{lost} of its {len(missing)} rows have no match in any order, and no tie explains that")
+        return f"{lost} of its {len(missing)} rows have no match in any order, and no tie explains that"
     extra, *candidates = (_unmatched(*pair) for pair in zip(others, matches, strict=True))
-    candidates = [each for each in candidates if len(each)]
+    candidates = [each for each in (*candidates, spare) if each]
     unknown = (
         np.all([_match(extra, each, limit) < 0 for each in candidates], axis=0).sum() if candidates else len(extra)
     )
     # Where the alternatives took different rows, more tie than they show, and only the count can be judged.
-    are_many = any((_match(each, candidates[0], limit) < 0).any() for each in candidates[1:])
+    are_many = spare is None and any((_match(each, candidates[0], limit) < 0).any() for each in candidates[1:])
     room = max([int(missing.sum()), *map(len, candidates)])
     if unknown and not (are_many and len(extra) <= room):
-        raise RowMismatch(f"{unknown} of its rows are not the reference's, and no tie explains that")
+        return f"{unknown} of its rows are not the reference's, and no tie explains that"
+    return None
 
 
-def _check_order(reference: _Table, actual: _Table, matches: Sequence[Array], limit: float) -> None:
+def _wrong_order(reference: _Table, actual: _Table, matches: Sequence[Array], limit: float) -> str | None:
     """Two rows may change places only if they lie in one run of rows that some alternative reorders."""
     reach = np.arange(len(reference))
     for match in matches[1:]:
@@ -204,4 +262,5 @@ def _check_order(reference: _Table, actual: _Table, matches: Sequence[Array], li
     there, here = reference[kept[late]], actual[matches[0][arrivals[late]]]
     differ = (there.keys != here.keys).any(1) | (np.linalg.norm(there.values - here.values, axis=1) > limit)
     if wrong := np.count_nonzero(differ):
-        raise RowMismatch(f"{wrong} of its {len(reference)} rows are out of order, and no tie explains that")
+        return f"{wrong} of its {len(reference)} rows are out of order, and no tie explains that"
+    return None

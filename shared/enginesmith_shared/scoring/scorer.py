@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from enginesmith_shared.formats.npz import Array, Arrays
-from enginesmith_shared.precisions import PRECISIONS, Precision
+from enginesmith_shared.precisions import PRECISIONS, TIES_OF, Precision
 from enginesmith_shared.scoring.records import TOLERANCES, PickedRows, Score, Ties, Tolerance
 from enginesmith_shared.scoring.rows import RowMismatch, align_rows
 from enginesmith_shared.scoring.values import Channels, allowed_flips, is_exact, score_values
@@ -57,7 +58,7 @@ class Scorer:
         present = {name: array for name, array in expected.items() if name in actual}
         scores = {name: each.score for name, each in self._judge(present, actual, Ties()).items()}
         exact: dict[str, _Judged] = {}
-        for precision in dict.fromkeys([_EXACT, self._precision]):
+        for precision in dict.fromkeys([_EXACT, TIES_OF[self._precision]]):
             if find_ties is None or all(score.passed for score in scores.values()):
                 break
             ties = find_ties(precision)
@@ -75,8 +76,22 @@ class Scorer:
         alternatives = [{**expected, **each} for each in ties.alternatives]
         judged = {name: self._judge_values(name, expected, actual, alternatives) for name in expected}
         for layout in self._row_groups(expected, ties):
-            if not all(judged[name].score.passed for name in layout):
-                judged |= self._judge_rows(layout, expected, actual, alternatives, judged)
+            has_pool = ties.pool.keys() >= layout.keys()  # bounds on a set of rows say nothing of any one place
+            in_place = {
+                name: self._judge_values(name, expected, actual, [])
+                if has_pool or judged[name].flips > judged[name].allowed
+                else judged[name]
+                for name in layout
+            }
+            matched: dict[str, _Judged] = {}
+            if not _all_pass(in_place):
+                judge = partial(self._judge_rows, layout, expected, actual, alternatives, ties.pool, in_place)
+                matched = judge(wary=False)
+                # A row that a tie brought in can look like one that it left out, as a nearby cell's box does.
+                if not _all_pass(matched) and _all_pass(again := judge(wary=True)):
+                    matched = again
+            if has_pool or _all_pass(matched) or not all(judged[name].score.passed for name in layout):
+                judged |= in_place | matched
         return judged
 
     def _row_groups(self, expected: Arrays, ties: Ties) -> list[dict[str, PickedRows]]:
@@ -98,29 +113,36 @@ class Scorer:
         expected: Arrays,
         actual: Arrays,
         alternatives: Sequence[Arrays],
+        pool: Arrays,
         in_place: Mapping[str, _Judged],
+        *,
+        wary: bool,
     ) -> dict[str, _Judged]:
         failed = [name for name in layout if not in_place[name].score.passed]
         limit = max(self._tolerance_of(name).channel_rel_l2 for name in layout)
         any_order = any(name in self._unordered for name in layout)
         try:
-            aligned = align_rows(expected, actual, alternatives, layout, limit, any_order=any_order)
+            aligned = align_rows(
+                expected, actual, alternatives, layout, limit, any_order=any_order, pool=pool, wary=wary
+            )
         except RowMismatch as mismatch:
             scores = (in_place[name].score for name in failed)
             return {
-                each.name: _Judged(each.model_copy(update={"problem": f"{each.problem}; {mismatch}"}))
+                each.name: _Judged(
+                    each.model_copy(update={"problem": f"{each.problem}; {mismatch}"}), 0, mismatch.optional
+                )
                 for each in scores
             }
-        judged = {}
+        judged, changed = {}, max(aligned.replaced, aligned.added if pool else 0)
         for name in failed:
             score = self._judge_values(name, expected, aligned.actual, aligned.alternatives).score
             width = expected[name].size // max(aligned.rows, 1)
             counts = {
-                "ties": score.ties + (aligned.replaced + (0 if any_order else aligned.moved)) * width,
+                "ties": score.ties + (changed + (0 if any_order else aligned.moved)) * width,
                 "compared": max(score.compared - aligned.replaced * width, 0),
             }
             allowed = _MOST_REPLACED * aligned.rows + 1
-            judged[name] = _Judged(score.model_copy(update=counts), aligned.replaced, aligned.optional, allowed)
+            judged[name] = _Judged(score.model_copy(update=counts), changed, aligned.optional, allowed)
         return judged
 
     def _judge_values(self, name: str, expected: Arrays, actual: Arrays, alternatives: Sequence[Arrays]) -> _Judged:
@@ -146,6 +168,10 @@ class Scorer:
 
     def _tolerance_of(self, name: str) -> Tolerance:
         return self._tolerances.get(name, self._tolerance)
+
+
+def _all_pass(judged: Mapping[str, _Judged]) -> bool:
+    return all(each.score.passed for each in judged.values())
 
 
 def _without_ties(want: Array, got: Array, others: Sequence[Array], tolerance: Tolerance) -> tuple[Array, Array]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +17,8 @@ _FEW_CHANNELS = 128
 _SMALL_CHANNEL = 0.1
 _FLAT_ROW = 0.05
 """A row whose spread is below this share of its size is flat, and its spread is mostly rounding."""
+_BLOCK_ELEMENTS = 1 << 16
+"""Scoring is in float64, and takes a block at a time, or it would need ten times an output's memory."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,7 @@ class Channels:
     @classmethod
     def _along(cls, arrays: Sequence[Array], axis: int) -> Channels:
         squares, counts, peak = np.zeros((3, arrays[0].shape[axis]))
-        for array in arrays:
-            rows = _rows(np.nan_to_num(array.astype(np.float64), nan=0, posinf=0, neginf=0), axis)
+        for (rows,) in (block for array in arrays for block in _blocks(axis, array)):
             squares += np.einsum("ij,ij->j", rows, rows)
             counts += np.count_nonzero(rows, axis=0)  # a channel after a ReLU is as large as it is when it fires
             peak = np.maximum(peak, np.abs(rows).max(0))
@@ -67,14 +70,15 @@ def score_values(
         wrong = int(np.count_nonzero(expected != actual))
         problem = f"{wrong} of {expected.size} values differ" if wrong else None
         return _judged(known, problem, mismatches=wrong, top1=1 - wrong / expected.size if expected.size else None)
-    want, got = expected.astype(np.float64), actual.astype(np.float64)
+    want, got = expected, actual
     finite = np.isfinite(want) & np.isfinite(got)
-    if not finite.all():
-        if problem := _non_finite_problem(want[~finite], got[~finite]):
-            return _judged(known, problem)
-        want, got = np.where(finite, want, 0), np.where(finite, got, 0)
-    error = got - want
-    worst, peak = float(np.abs(error).max(initial=0)), float(np.abs(want).max(initial=0))
+    if not finite.all() and (problem := _non_finite_problem(want[~finite], got[~finite])):
+        return _judged(known, problem)
+    worst, peak, products = 0.0, 0.0, np.zeros(4)
+    for ours, theirs in _blocks(1, want.reshape(-1, 1), got.reshape(-1, 1)):
+        error = theirs - ours
+        worst, peak = max(worst, float(np.abs(error).max())), max(peak, float(np.abs(ours).max()))
+        products += [np.vdot(ours, ours), np.vdot(theirs, theirs), np.vdot(error, error), np.vdot(ours, theirs)]
     channels = [each for each in channels if want.size and want.shape[each.axis : each.axis + 1] == each.scale.shape]
     if worst == 0:
         return _judged(known, None, max_error=0.0, rel_l2=0.0, cosine=1.0, top1=1.0 if channels else None)
@@ -82,13 +86,13 @@ def score_values(
         problem = None if worst <= tolerance.noise else f"max error {worst:.3g} where the reference is zero"
         return _judged(known, problem, max_error=worst)
     figures = {"max_error": worst}
-    problems = list(_whole(want, got, error, peak, tolerance, figures))
+    problems = list(_whole(products, peak, tolerance, figures))
     if channels:
         # Classes lie along axis 1 of an image, and along the last axis of anything else.
         axis = channels[0 if want.ndim > 3 else -1].axis
-        problems += _by_row(_rows(want, axis), _rows(error, axis), tolerance, margin, figures)
+        problems += _by_row(_blocks(axis, want, got), tolerance, margin, figures)
     for each in channels:
-        problems += _by_channel(_rows(error, each.axis), each, tolerance, figures)
+        problems += _by_channel(_blocks(each.axis, want, got), each, tolerance, figures)
     return _judged(known, next(iter(problems), None), **figures)
 
 
@@ -96,8 +100,16 @@ def _judged(score: Score, problem: str | None, **figures: float | None) -> Score
     return score.model_copy(update={"passed": problem is None, "problem": problem, **figures})
 
 
-def _rows(array: Array, axis: int) -> Array:
-    return np.moveaxis(array, axis, -1).reshape(-1, array.shape[axis])
+def _blocks(axis: int, *arrays: Array) -> Iterator[list[Array]]:
+    """The arrays' rows along `axis`, some at a time, in float64 and with 0 for what is not finite."""
+    shape = arrays[0].shape
+    outer, width, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    views = [each.reshape(outer, width, inner).transpose(0, 2, 1) for each in arrays]
+    rows = max(_BLOCK_ELEMENTS // width, 1)
+    step = max(rows // inner, 1)
+    for start, offset in itertools.product(range(0, outer, step), range(0, inner, rows)):
+        parts = (each[start : start + step, offset : offset + rows].astype(np.float64, order="C") for each in views)
+        yield [np.where(np.isfinite(each), each, 0).reshape(-1, width) for each in parts]
 
 
 def _non_finite_problem(want: Array, got: Array) -> str | None:
@@ -110,12 +122,11 @@ def _non_finite_problem(want: Array, got: Array) -> str | None:
     return None
 
 
-def _whole(
-    want: Array, got: Array, error: Array, peak: float, tolerance: Tolerance, figures: dict[str, float]
-) -> Iterator[str]:
-    want_norm, got_norm, worst = float(np.linalg.norm(want)), float(np.linalg.norm(got)), figures["max_error"]
-    rel_l2 = figures["rel_l2"] = float(np.linalg.norm(error)) / want_norm
-    cosine = figures["cosine"] = min(1.0, float(np.vdot(want, got)) / (want_norm * got_norm)) if got_norm else 0.0
+def _whole(products: Array, peak: float, tolerance: Tolerance, figures: dict[str, float]) -> Iterator[str]:
+    """`products` has those of the reference, the output and the error with themselves, and then of the first two."""
+    (want_norm, got_norm, error_norm), worst = map(math.sqrt, products[:3]), figures["max_error"]
+    rel_l2 = figures["rel_l2"] = error_norm / want_norm
+    cosine = figures["cosine"] = min(1.0, float(products[3]) / (want_norm * got_norm)) if got_norm else 0.0
     if rel_l2 > tolerance.rel_l2:
         yield f"relative L2 {rel_l2:.3g} exceeds {tolerance.rel_l2:g}"
     if cosine < tolerance.cosine:
@@ -126,19 +137,26 @@ def _whole(
         yield f"max error {worst:.3g} exceeds {tolerance.max_error:g}"
 
 
-def _by_row(want: Array, error: Array, tolerance: Tolerance, margin: float, figures: dict[str, float]) -> Iterator[str]:
-    """An offset that a row's values share, as logits do, is no signal, and hides their errors."""
+def _row_figures(want: Array, got: Array) -> Array:
+    """Each row's spread, that of its error, and how far below the top lies the value that took its place."""
     spread = np.maximum(want.std(1), _FLAT_ROW * np.sqrt(np.mean(want * want, 1)))
+    lost = want.max(1) - np.take_along_axis(want, got.argmax(1)[:, None], 1)[:, 0]
+    return np.stack([spread, (got - want).std(1), lost])
+
+
+def _by_row(
+    blocks: Iterable[list[Array]], tolerance: Tolerance, margin: float, figures: dict[str, float]
+) -> Iterator[str]:
+    """An offset that a row's values share, as logits do, is no signal, and hides their errors."""
+    spread, errors, lost = np.concatenate([_row_figures(*block) for block in blocks], axis=1)
     usual = float(np.sqrt(np.mean(spread * spread)))
-    errors = error.std(1)
     centred = figures["centred_rel_l2"] = float(np.sqrt(np.mean(errors * errors))) / usual
-    lost = want.max(1) - np.take_along_axis(want, (want + error).argmax(1)[:, None], 1)[:, 0]
     changed = int(np.count_nonzero(lost))
-    figures["top1"] = 1 - changed / len(want)
+    figures["top1"] = 1 - changed / len(lost)
     clear = int(np.count_nonzero(lost > margin * np.maximum(spread, usual)))
-    if clear > allowed_flips(len(want), tolerance):
+    if clear > allowed_flips(len(lost), tolerance):
         yield (
-            f"the top value moves in {changed} of {len(want)} rows, {clear} of them with no tie: "
+            f"the top value moves in {changed} of {len(lost)} rows, {clear} of them with no tie: "
             f"top-1 agreement {figures['top1']:.1%} is below {tolerance.top1:.1%}"
         )
     if centred > tolerance.centred_rel_l2:
@@ -153,9 +171,15 @@ def allowed_flips(count: int, tolerance: Tolerance) -> float:
     return (1 - tolerance.top1) * count + (tolerance.top1 < 1)
 
 
-def _by_channel(error: Array, channels: Channels, tolerance: Tolerance, figures: dict[str, float]) -> Iterator[str]:
+def _by_channel(
+    blocks: Iterable[list[Array]], channels: Channels, tolerance: Tolerance, figures: dict[str, float]
+) -> Iterator[str]:
     """Large channels, such as a box's pixels, hide the errors of small ones, such as its score."""
-    relative = np.sqrt(np.mean(error * error, 0)) / channels.scale
+    (squares, worst), count = np.zeros((2, len(channels.scale))), 0
+    for error in (got - want for want, got in blocks):
+        squares += np.einsum("ij,ij->j", error, error)
+        worst, count = np.maximum(worst, np.abs(error).max(0)), count + len(error)
+    relative = np.sqrt(squares / count) / channels.scale
     figures["channel_rel_l2"] = max(float(relative.max()), figures.get("channel_rel_l2", 0))
     are_few = len(relative) <= _FEW_CHANNELS
     # The worst of thousands of channels, over a few rows, is as wild as the worst element.
@@ -163,7 +187,6 @@ def _by_channel(error: Array, channels: Channels, tolerance: Tolerance, figures:
     if relative.max() > limit:
         where = f"channel {relative.argmax()} of axis {channels.axis}"
         yield f"{where} has relative L2 {relative.max():.3g}, over {limit:g}"
-    worst = np.abs(error).max(0)
     channel = int((worst / channels.peak).argmax())
     if are_few and worst[channel] > (limit := max(tolerance.max_rel_error, limit)) * channels.peak[channel]:
         yield (

@@ -23,6 +23,7 @@ from enginesmith_shared.sparse import work
 from enginesmith_shared.sparse.capacities import PREFIX
 from enginesmith_shared.sparse.loads import Lines, Load, height, take_loads
 from enginesmith_shared.sparse.nodes import DOMAIN, kind_of, node_settings
+from enginesmith_shared.sparse.reads import check_reads
 
 _FIRST_GUESS = 1.1
 """Times the counts on the user's frames."""
@@ -32,6 +33,11 @@ _HINT = "prepare again with a larger --max-rows or with --worst-case-capacity, o
 def lay_out(model: ir.Model, context: Context) -> None:
     layout = _Layout(model.graph, context)
     loads = take_loads(model.graph)
+    if not for_tensorrt(context):
+        strided = {node: load for node, load in loads.items() if kind_of(node) == "Stride"}
+        check_reads(layout.hidden, {str(shape_of(node.outputs[0])[0]): load.layer for node, load in strided.items()})
+        if any(load.is_stated for load in strided.values()):
+            context.notices.append("--max-rows does not limit a cpu engine, which holds the rows that a frame has")
     for node, load in loads.items():
         links = layout.bound_rows(node, load) if kind_of(node) == "Stride" else node.outputs[0]
         layout.choose_method(links, load)
@@ -88,6 +94,7 @@ class _Layout:
         is_exact = not for_tensorrt(self._context) and not precision.is_low
         # A quantiser takes only constant weights, and a static engine has no room to choose.
         may_pair = for_tensorrt(self._context) and not precision.is_quantised and not load.fixed
+        item_bytes = 1 if precision.quantised and precision.quantised.activations else 2 if precision.is_low else 4
         listed: Sequence[Tensor] = ()
         for node in [node for node in self.hidden.graph if kind_of(node) == "Conv" and node.inputs[1] is links]:
             channels = [int(str(shape_of(value)[1])) for value in (node.inputs[0], node.outputs[0])]
@@ -104,7 +111,7 @@ class _Layout:
                 method="pairs" if is_paired else "all taps",
                 multiply_adds=needed if is_exact else chosen.multiply_adds,
                 needed=needed,
-                bytes_moved=chosen.values_moved * (1 if precision.is_quantised else 2 if precision.is_low else 4),
+                bytes_moved=chosen.values_moved * item_bytes,
             )
             self._context.sparse_layers.append(layer)
             self._results.append(node.outputs[0].name)

@@ -30,6 +30,8 @@ class Load(Record):
     """The most rows that one of the model's own voxels leads to. None where the rows are those voxels."""
     fixed: bool
     """Whether the room is always the ceiling, as it is in a static build."""
+    is_stated: bool = False
+    """Whether the user set the ceiling."""
 
     def expected(self, sizes: Mapping[str, int]) -> tuple[int, int]:
         """The rows and the pairs."""

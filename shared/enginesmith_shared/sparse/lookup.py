@@ -14,9 +14,12 @@ import numpy as np
 import onnx_ir as ir
 
 from enginesmith_shared.graph.writer import INT32, INT64, Tensor
+from enginesmith_shared.sparse.exact import put_in_place
 from enginesmith_shared.sparse.geometry import Grid, Window, strides_of
 
 _ROOT_ENTRIES = 2**21
+_ROOT_ENTRIES_ON_CPU = 2**18
+"""A CPU takes longer to clear and copy a large root than to look a level deeper."""
 _MAX_RADIX = 64
 _SCAN_BLOCK, _SCAN_LEVELS = 16, 3
 
@@ -48,9 +51,9 @@ class Levels:
     depth: int
 
     @classmethod
-    def for_keys(cls, size: int) -> Levels:
-        depth = next(depth for depth in itertools.count() if size <= _ROOT_ENTRIES * _MAX_RADIX**depth)
-        radix = next(radix for radix in itertools.count(1) if size <= _ROOT_ENTRIES * radix**depth)
+    def for_keys(cls, size: int, root: int = _ROOT_ENTRIES) -> Levels:
+        depth = next(depth for depth in itertools.count() if size <= root * _MAX_RADIX**depth)
+        radix = next(radix for radix in itertools.count(1) if size <= root * radix**depth)
         return cls(math.ceil(size / radix**depth), radix, depth)
 
 
@@ -62,8 +65,12 @@ class Table:
     """
 
     def __init__(self, keys: Tensor, size: int, slack: Tensor | None = None) -> None:
-        """`slack`, by default the number of rows, lengthens the root, so that no optimiser stores it as a constant."""
-        self._levels = Levels.for_keys(size)
+        """A length that follows the data keeps an optimiser from storing the root as a constant.
+
+        For TensorRT the number of rows is added to it. The exact layout gives a zero as `slack`.
+        """
+        self._put = Tensor.put if slack is None else put_in_place
+        self._levels = Levels.for_keys(size, _ROOT_ENTRIES if slack is None else _ROOT_ENTRIES_ON_CPU)
         self._tables: list[Tensor] = []
         writer, rows = keys.writer, keys.length()
         self.ids = rows.arange(1)
@@ -82,7 +89,7 @@ class Table:
         return ids
 
     def _add(self, empty: Tensor, slots: Tensor) -> Tensor:
-        self._tables.append(empty.put(slots, self.ids))
+        self._tables.append(self._put(empty, slots, self.ids))
         return self._tables[-1].pick(slots)
 
     def _digits(self, keys: Tensor) -> list[Tensor]:

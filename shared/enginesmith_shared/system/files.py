@@ -62,8 +62,10 @@ def whole_files(*paths: StrPath) -> Iterator[list[Path]]:
     for target in targets:
         if targets.count(target) > 1:
             raise InputError(f"two outputs have the same path, {target}", "give each output its own file")
+        if target.exists() and not target.is_file():
+            raise InputError(f"the output {target} exists and is not a regular file", "name a file")
     with ExitStack() as stack:
-        staged = [stack.enter_context(_staging_folder(target)) / target.name for target in targets]
+        staged = [stack.enter_context(staging_folder(target)) / target.name for target in targets]
         yield staged
         for stage, target in zip(staged, targets, strict=True):
             for file in sorted(stage.parent.iterdir(), key=stage.__eq__):
@@ -83,9 +85,8 @@ def write_text(path: StrPath, text: str) -> None:
 
 
 @contextmanager
-def _staging_folder(target: Path) -> Iterator[Path]:
-    if target.exists() and not target.is_file():
-        raise InputError(f"the output {target} exists and is not a regular file", "name a file")
+def staging_folder(target: Path) -> Iterator[Path]:
+    """A scratch folder beside `target`. The folders above it are made, and removed again if they stay empty."""
     created = [parent for parent in target.parents if not parent.exists()]
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -22,6 +22,7 @@ Engine engine;
 std::map<std::string, State> states;
 std::map<std::string, NpyArray> arrays;
 std::string warnings;
+std::vector<std::string> plugins;
 
 // The caller's side of the stand-in's GPU, whose memory the host can read. Nothing of it is current between calls.
 struct OnGpu {
@@ -53,8 +54,9 @@ Status call(const std::vector<std::string>& words, std::ostream& result) {
     if (verb == "open") {
         states.clear();
         const auto hear = [](const std::string& text) { warnings += text; };
-        return engine.open(words.at(1), {std::stoi(words.at(2)), 1, words.size() > 3 ? words[3] : "", hear});
+        return engine.open(words.at(1), {std::stoi(words.at(2)), 1, words.size() > 3 ? words[3] : "", hear, plugins});
     }
+    if (verb == "plugins") return plugins.assign(words.begin() + 1, words.end()), Status();
     if (verb == "load") return engine.load();
     if (verb == "run") return words.size() > 1 ? engine.run(states[words[1]]) : engine.run();
     if (verb == "enqueue")

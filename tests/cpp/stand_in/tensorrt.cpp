@@ -1,5 +1,6 @@
 // A strict stand-in for TensorRT 10.3.0. Its plans are for sm_87.
 #include <NvInferPlugin.h>
+#include <dlfcn.h>
 
 #include <algorithm>
 
@@ -34,7 +35,24 @@ int getInferLibPatchVersion() { return 0; }
 
 bool initLibNvInferPlugins(void*, const char*) { return hasPlugins = !refuses(__func__); }
 
+nvinfer1::IPluginRegistry* getPluginRegistry() {
+    static nvinfer1::IPluginRegistry registry;
+    return &registry;
+}
+
 namespace nvinfer1 {
+
+void* IPluginRegistry::loadLibrary(const char* path) {
+    if (refuses(__func__, count > 0)) return nullptr;
+    void* library = dlopen(path, RTLD_NOW);
+    reinterpret_cast<void* (*)(std::int32_t&)>(dlsym(library, "getCreators"))(count);
+    return library;
+}
+
+bool ICudaEngine::setWeightStreamingBudgetV2(std::int64_t bytes) {
+    insist(liveContexts == 0 && bytes == getWeightStreamingAutomaticBudget(), "the budget is set before any context");
+    return !refuses(__func__);
+}
 
 IRuntime* createInferRuntime(ILogger& given) {
     logger = logger ? logger : &given;
@@ -52,8 +70,12 @@ IRuntime::~IRuntime() {
 
 ICudaEngine* IRuntime::deserializeCudaEngine(const void* bytes, std::size_t size) {
     insist(hasStarted, "a runtime that could not start is not used");
-    const StandInPlan* plan = planOf(std::string(static_cast<const char*>(bytes), size));
-    if (refuses(__func__, !plan)) return nullptr;
+    const std::string text(static_cast<const char*>(bytes), size);  // a plan's name, then what it needs
+    const StandInPlan* plan = planOf(text.substr(0, text.find(' ')));
+    const auto needs = [&](const char* what) { return text.find(what) != std::string::npos; };
+    const bool lacks = needs(" host-code") != hostCodeAllowed || needs(" dla") != (dlaCore == 0) ||
+                       (needs(" plugin") && !getPluginRegistry()->count);
+    if (refuses(__func__, !plan || lacks)) return nullptr;
     insist(currentGpu() == 1, "the plan is for sm_87");
     insist(hasPlugins, "the plan uses a plug-in that comes with TensorRT");
     ++liveEngines;

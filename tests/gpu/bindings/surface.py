@@ -15,12 +15,13 @@ SOURCES = [
 VARIABLES = {
     "builder": "Builder", "network": "INetworkDefinition", "config": "IBuilderConfig", "parser": "OnnxParser",
     "profile": "IOptimizationProfile", "cache": "ITimingCache", "engine": "ICudaEngine", "_runtime": "Runtime",
-    "context": "IExecutionContext", "inspector": "EngineInspector",
+    "context": "IExecutionContext", "inspector": "EngineInspector", "registry": "IPluginRegistry",
 }  # fmt: skip
 # Those whose name means something else in another file.
 VARIABLES_IN = {
     "network.py": {"tensor": "ITensor", "tensors": "ITensor", "error": "ParserError"},
     "parser_process.py": {"failure": "ParserError"},
+    "dla.py": {"layer": "ILayer", "tensor": "ITensor"},
     "arrays.py": {"context": None},
 }
 
@@ -55,7 +56,8 @@ def _overloads(function):
         return []
     text = re.sub(r"(typing\.)?Supports(Int|Index)( \| typing\.SupportsIndex)?", "int", function.__doc__)
     text = re.sub(r"\b(\w+\.)+(?=[A-Za-z])", "", text).replace("List[", "list[").replace("Sequence[", "list[")
-    text = text.replace(": buffer", ": Buffer").replace(": capsule", ": CapsuleType")
+    text = text.replace(": buffer", ": Buffer").replace(" capsule", " CapsuleType")
+    text = re.sub(r"-> detail::accessor.*", "-> IPluginRegistry", text)  # get_plugin_registry alone is bound so
     text = re.sub(r"SupportsFloat( \| int)?", "float", text)
     overloads = []
     for listed, result in re.findall(

@@ -40,6 +40,7 @@ class Machine:
         self.violations = []
         """What a real device would answer with undefined behaviour, and not with an error."""
         self.calls = Counter()
+        self.loaded_with = {}
         self.downloads = []
         """The size of each copy to the host."""
         self.latest_args = {}

@@ -96,6 +96,19 @@ class Engine10:
     def create_engine_inspector(self):
         return EngineInspector(self)
 
+    streamable_weights_size = 1000
+
+    def get_weight_streaming_automatic_budget(self):
+        return 400
+
+    @property
+    def weight_streaming_budget_v2(self):
+        return self._machine.loaded_with.get("budget", 1000)
+
+    @weight_streaming_budget_v2.setter
+    def weight_streaming_budget_v2(self, budget):
+        self._machine.loaded_with["budget"] = budget
+
     @fails_with(None)
     def create_execution_context(self):
         return IExecutionContext(self, None)
@@ -123,6 +136,7 @@ class Runtime:
     _machine = _engine_class = _network_of = None
     _lacks_plugins = False
     _first_logger = None
+    num_DLA_cores, DLA_core, engine_host_code_allowed = 1, -1, False
 
     def __init__(self, logger):
         self._gpu = self._machine.gpu
@@ -143,6 +157,7 @@ class Runtime:
             raise Refusal("Serialization assertion header.magicTag == kEXPECTED_MAGIC_TAG failed")
         if self._lacks_plugins:  # as if every plan used one of those that come with TensorRT
             raise Refusal("Cannot deserialize plugin since corresponding IPluginCreator not found in Plugin Registry")
+        self._machine.loaded_with = {name: value for name, value in vars(self).items() if not name.startswith("_")}
         return self._engine_class(self, network)
 
 

@@ -9,15 +9,14 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from enginesmith_shared.errors import EnginesmithError, InputError
-from enginesmith_shared.protocol.blobs import Blob, DamagedBlobError, upload
-from enginesmith_shared.protocol.connection import Connection
-from enginesmith_shared.protocol.rest import Artifact, JobError
+from enginesmith_shared.protocol.blobs import DamagedBlobError
+from enginesmith_shared.protocol.rest import JobError
 from enginesmith_shared.protocol.specs import JobSpec, parse_spec
 from enginesmith_shared.system.files import inside
 from enginesmith_worker.agent.blob_cache import BlobCache
+from enginesmith_worker.agent.delivery import Built, Delivery, Outcome
 from enginesmith_worker.agent.lease import HeldLease
 from enginesmith_worker.agent.targets import Targets
 from enginesmith_worker.agent.workspace import Workspace
@@ -27,13 +26,10 @@ from enginesmith_worker.jobs.task import JobTask
 
 log = logging.getLogger("enginesmith.worker")
 
-Outcome = dict[str, Any]
-"""The fields of a `Finish` that say how the build ended."""
-
 
 @dataclass
 class Attempts:
-    connection: Connection
+    delivery: Delivery
     workspace: Workspace
     blobs: BlobCache
     supervisor: Supervisor
@@ -48,8 +44,8 @@ class Attempts:
         about = {"job_id": held.lease.job_id, "attempt": held.lease.attempt, "target": held.lease.spec["target"]}
         log.info("build started", extra=about)
         with ExitStack() as files:
-            outcome = self._outcome(held, files)
-            if held.stop.is_set() or not held.finish(**outcome):
+            outcome = self.delivery.send(held, self._outcome(held, files))
+            if outcome is None:
                 log.warning("build dropped: it was cancelled, or its lease has ended", extra=about)
                 return False
         if error := outcome.get("error"):
@@ -58,7 +54,7 @@ class Attempts:
             log.info("build succeeded", extra=about)
         return bool(outcome.get("retry"))
 
-    def _outcome(self, held: HeldLease, files: ExitStack) -> Outcome:
+    def _outcome(self, held: HeldLease, files: ExitStack) -> Built | Outcome:
         try:
             spec = parse_spec(held.lease.spec)
         except InputError as error:  # the gateway should have chosen another worker, and may yet
@@ -91,9 +87,9 @@ class Attempts:
             with suppress(DamagedBlobError):  # it only saves time
                 shutil.copyfile(fetch(held.lease.timing_cache, folder / "shared.cache"), timing_cache)
         gpu = self.targets.gpu_for(spec.target)
-        return JobTask(spec=spec, inputs=inputs, output=folder / "bundle.tgz", timing_cache=timing_cache, gpu=gpu)
+        return JobTask(spec=spec, inputs=inputs, output=folder / "bundle", timing_cache=timing_cache, gpu=gpu)
 
-    def _build(self, held: HeldLease, task: JobTask) -> Outcome:
+    def _build(self, held: HeldLease, task: JobTask) -> Built | Outcome:
         ended = self.supervisor.run(ChildRequest(task=task), held.stop, held.add_line, held.set_stage)
         if not held.stop.is_set() and _went_wrong(task, ended) and (reason := self.targets.why_lost(task.spec.target)):
             self.announce(held.stop)  # first, or the job could come straight back
@@ -104,18 +100,8 @@ class Attempts:
             message = ended.error.message.replace(f"{task.inputs}/", "")
             message = message.replace(f"{task.output.parent}/", "")
             return {"error": ended.error.model_copy(update={"message": message}), "retry": ended.retry}
-        held.set_stage("storing the bundle")
-        bundle = self._store(held, task.output)
-        outcome: Outcome = {"artifact": Artifact(sha256=bundle.sha256, size=bundle.size), "report": ended.report}
-        if task.timing_cache.exists():
-            with suppress(EnginesmithError):
-                outcome["timing_cache"] = self._store(held, task.timing_cache).sha256
-        return outcome
-
-    def _store(self, held: HeldLease, path: Path) -> Blob:
-        blob = Blob.of(path)
-        upload(self.connection, blob, stop=held.stop)
-        return blob
+        assert ended.report
+        return Built(task.output, ended.report, task.timing_cache)
 
 
 def _went_wrong(task: JobTask, ended: ChildMessage) -> bool:

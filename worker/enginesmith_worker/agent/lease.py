@@ -17,6 +17,11 @@ _BACKLOG_LINES = 20_000
 _QUICKEST_SECONDS = 0.1
 
 
+def answer_seconds(lease_seconds: float) -> float:
+    """A claim or a heartbeat that hangs is given up while the lease has time for another."""
+    return max(lease_seconds / 3, 2.0)
+
+
 class HeldLease:
     """A lease that this worker holds.
 
@@ -87,8 +92,7 @@ class HeldLease:
         with self._lock:
             offset, lines = self._sent, tuple(self._unsent[:_BATCH_LINES])
         body = kind(token=self._token, stage=self._stage, log_offset=offset, log=lines, **outcome)
-        # A heartbeat that hangs is given up while there is still time for another.
-        seconds = 120.0 if outcome else max(self.lease.lease_seconds / 3, 2.0)
+        seconds = 120.0 if outcome else answer_seconds(self.lease.lease_seconds)
         answer = self._connection.send("POST", f"{self._route}/{action}", body, allow=(404, 409), seconds=seconds)
         if not answer.is_success:
             self.stop.set()

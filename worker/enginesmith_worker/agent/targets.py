@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from enginesmith_shared.backends import BACKENDS, Backend
 from enginesmith_shared.errors import InputError
+from enginesmith_shared.protocol.loading import FOREIGN_BUNDLES
 from enginesmith_shared.protocol.rest import WithdrawnTarget, WorkerTarget
 from enginesmith_shared.targets import parse_target
 from enginesmith_worker.isolation.messages import ChildMessage, ChildRequest
@@ -33,6 +34,7 @@ class Targets:
 
     def __init__(self, settings: WorkerSettings, supervisor: Supervisor, stop: threading.Event) -> None:
         self._wanted, self._gpu = settings.targets, settings.gpu
+        self._allowed = (FOREIGN_BUNDLES,) if settings.foreign_bundles else ()
         self._supervisor, self._stop = supervisor, stop
         self._at_best: dict[str, WorkerTarget] = {}
         self._lost: dict[str, str] = {}
@@ -89,7 +91,7 @@ class Targets:
         without_gpu = [each for name, each in self._at_best.items() if not parse_target(name).info.on_gpu]
         # A worker for sm_87 also takes the jobs that ask for sm_87 with its TensorRT release.
         offered = {
-            each.target: each
+            each.target: each.model_copy(update={"features": tuple(sorted({*(each.features or ()), *self._allowed}))})
             for each in (without_gpu if found.targets is None else found.targets)
             if not self._wanted or each.target in self._wanted or each.target.split("-trt")[0] in self._wanted
         }

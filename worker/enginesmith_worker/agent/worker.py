@@ -10,14 +10,15 @@ from contextlib import ExitStack, closing, suppress
 
 from enginesmith_shared import __version__
 from enginesmith_shared.errors import EnginesmithError, ServiceError
-from enginesmith_shared.protocol.connection import Connection
+from enginesmith_shared.protocol.connection import ANSWER_SECONDS, Connection
 from enginesmith_shared.protocol.workers import PREFIX, Announcement, Claim, Lease, Terms
 from enginesmith_shared.targets import parse_target
 from enginesmith_worker.agent import celery_app
 from enginesmith_worker.agent.attempt import Attempts
 from enginesmith_worker.agent.blob_cache import BlobCache
+from enginesmith_worker.agent.delivery import OUTAGES, Delivery
 from enginesmith_worker.agent.gpu_lock import gpu_lock
-from enginesmith_worker.agent.lease import HeldLease
+from enginesmith_worker.agent.lease import HeldLease, answer_seconds
 from enginesmith_worker.agent.targets import Targets
 from enginesmith_worker.agent.workspace import Workspace
 from enginesmith_worker.isolation.supervisor import Supervisor
@@ -26,7 +27,6 @@ from enginesmith_worker.settings import WorkerSettings
 log = logging.getLogger("enginesmith.worker")
 
 _PATIENCE_SECONDS = 600.0
-"""How long a finished build is kept while the gateway is away."""
 _LONGEST_PAUSE_SECONDS = 2.0
 
 
@@ -39,12 +39,13 @@ class Worker:
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
         self._connection = Connection(settings.server, settings.token, patience=_PATIENCE_SECONDS)
+        self._connection.longest_retry_after = 0  # a heartbeat that waited as it was told could lose its lease
         root = settings.home / "worker"
         self._workspace = Workspace(root)
         self._supervisor = Supervisor(settings)
         blobs = BlobCache(root / "blobs", settings.cache_bytes, self._connection)
         self.name = settings.name or self._workspace.name
-        self._pause = _LONGEST_PAUSE_SECONDS
+        self._pause, self._claim_seconds = _LONGEST_PAUSE_SECONDS, ANSWER_SECONDS
         self._held: HeldLease | None = None
         self._busy = threading.Lock()
         self._look = threading.Event()
@@ -52,9 +53,8 @@ class Worker:
         self._aborted = threading.Event()
         self._gone = threading.Event()
         self._targets = Targets(settings, self._supervisor, self._draining)
-        self._attempts = Attempts(
-            self._connection, self._workspace, blobs, self._supervisor, self._targets, self._announce
-        )
+        delivery = Delivery(self._connection, settings.hold_seconds)
+        self._attempts = Attempts(delivery, self._workspace, blobs, self._supervisor, self._targets, self._announce)
 
     def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
         with closing(self._connection), closing(self._workspace), closing(self._supervisor):
@@ -101,16 +101,22 @@ class Worker:
                 self._announce(self._draining)
                 return True
             except ServiceError as error:
-                if error.code != ServiceError.code:
+                if error.code not in OUTAGES:
                     raise
                 log.warning("waiting for the gateway: %s", error.message)
+                self._draining.wait(self._pause)
         return False
 
     def _announcement(self) -> Announcement:
         offered, withdrawn = self._targets.standing
         draining = self._draining.is_set()
         return Announcement(
-            name=self.name, version=__version__, targets=offered, withdrawn=withdrawn, draining=draining
+            name=self.name,
+            version=__version__,
+            targets=offered,
+            withdrawn=withdrawn,
+            draining=draining,
+            instance=self._workspace.name,
         )
 
     def _announce(self, stop: threading.Event) -> None:
@@ -119,6 +125,7 @@ class Worker:
         )
         terms = self._connection.parse(Terms, answer)
         self._pause = self._connection.longest_pause = min(terms.lease_seconds / 5, _LONGEST_PAUSE_SECONDS)
+        self._claim_seconds = answer_seconds(terms.lease_seconds)
         if terms.work_waiting and not self._busy.locked():
             self._look.set()  # so a lost notification, or a lost Redis, costs only a pause
 
@@ -167,9 +174,10 @@ class Worker:
         return True
 
     def _claim(self) -> HeldLease | None:
-        claim = Claim(worker=self.name, token=secrets.token_urlsafe(24))
+        claim = Claim(worker=self.name, instance=self._workspace.name, token=secrets.token_urlsafe(24))
         answer = self._connection.retry(
-            lambda: self._connection.send("POST", f"{PREFIX}/claims", claim), self._draining
+            lambda: self._connection.send("POST", f"{PREFIX}/claims", claim, seconds=self._claim_seconds),
+            self._draining,
         )
         if answer.status_code == 204:
             return None

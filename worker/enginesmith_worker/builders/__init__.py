@@ -10,9 +10,11 @@ from enginesmith_shared.formats.manifest import BuiltBy, MemoryFigures
 from enginesmith_shared.options import OPTIONS
 from enginesmith_shared.protocol.features import ANY_OPERATOR, features
 from enginesmith_shared.protocol.rest import WorkerTarget
+from enginesmith_shared.targets import parse_target
 from enginesmith_worker.builders.base import Builder, BuildTask, Built
 from enginesmith_worker.builders.cpu import CpuBuilder
 from enginesmith_worker.builders.trt.builder import TensorRTBuilder
+from enginesmith_worker.builders.trt.plugins import permitted_libraries
 
 __all__ = [
     "BuildError",
@@ -51,10 +53,8 @@ def local_targets(gpu: int | None, faults: dict[Backend, str] | None = None) -> 
 
     `faults` is told why a backend that is installed cannot start. It then gives what it builds for with no GPU.
     """
-    targets = []
+    targets, libraries = [], features("plugin", permitted_libraries())
     for backend, builder in _builders.items():
-        options = [name for name, option in OPTIONS.items() if not option.backends or name in builder.options]
-        known = (*features("option", options), *([ANY_OPERATOR] if builder.takes_any_operator else []))
         try:
             found = builder.targets(gpu)
         except EnginesmithError as error:
@@ -63,7 +63,12 @@ def local_targets(gpu: int | None, faults: dict[Backend, str] | None = None) -> 
             found = []
             with suppress(EnginesmithError):
                 found = [] if gpu is None else builder.targets(None)
-        targets += [each.model_copy(update={"features": known}) for each in found]
+        for each in found:
+            applied = builder.options_for(parse_target(each.target), gpu)
+            known = features("option", (name for name in OPTIONS if not OPTIONS[name].backends or name in applied))
+            known |= libraries if "plugin" in applied else set()
+            known |= {ANY_OPERATOR} if builder.takes_any_operator else set()
+            targets.append(each.model_copy(update={"features": tuple(known)}))
     return targets
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from enginesmith_shared.errors import BuildError
-from enginesmith_shared.formats.manifest import BuiltBy, MemoryFigures
+from enginesmith_shared.formats.manifest import BuiltBy, MemoryFigures, PluginLibrary
 from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.formats.signature import Signature
 from enginesmith_shared.options import OPTIONS, BuildOptions, flag_of
@@ -30,6 +30,10 @@ class BuildTask:
     on_stage: Callable[[str], None] = lambda text: None
     options: BuildOptions | None = None
     """Always given by a worker. The builder applies those that it lists in `Builder.options`."""
+    plugins: Sequence[Path] = ()
+    """The files of `options.plugin`, which this worker's operator has permitted."""
+    first_sm: int | None = None
+    """The first GPU that has all the graph's types, where some GPUs lack one."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Built:
     """The task's, with any limit that only the builder could find."""
     memory: MemoryFigures | None = None
     notices: tuple[str, ...] = ()
+    plugin_libraries: tuple[PluginLibrary, ...] = ()
 
 
 class Builder(ABC):
@@ -55,6 +60,14 @@ class Builder(ABC):
                 raise BuildError(
                     f"this worker's builder does not apply {flag_of(name)}", "leave it out", code="unsupported_option"
                 )
+
+    def options_for(self, target: Target, gpu: int | None) -> Collection[str]:
+        """Those of `options` that it applies on this machine, for one of its targets."""
+        return self.options
+
+    def describe_task(self, task: BuildTask) -> BuiltBy:
+        """As `describe`, with what the task's graph and options change in where the engine loads."""
+        return self.describe(task.target, task.gpu)
 
     @abstractmethod
     def preload(self) -> None:

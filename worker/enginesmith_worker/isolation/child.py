@@ -124,6 +124,7 @@ def _detect(gpu: int | None) -> ChildMessage:
     from enginesmith_runtime import devices
     from enginesmith_worker import builders
     from enginesmith_worker.jobs.handlers import HANDLERS
+    from enginesmith_worker.jobs.measure import loading_features
 
     found = {each.index: each.name for each in devices.find_gpus()}
     faults: dict[Backend, str] = {}
@@ -144,7 +145,9 @@ def _detect(gpu: int | None) -> ChildMessage:
         | features("rewrite", REWRITES)
     )
     targets = [
-        each.model_copy(update={"features": tuple(sorted(common.union(each.features or ())))})
+        each.model_copy(
+            update={"features": tuple(sorted(common.union(each.features or (), loading_features(each, gpu))))}
+        )
         for each in builders.local_targets(gpu, faults)
     ]
     return ChildMessage(targets=tuple(targets), gpu=gpu, faults=faults, error=error)

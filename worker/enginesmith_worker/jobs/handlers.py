@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from enginesmith_shared.protocol.rest import JobReport
 from enginesmith_worker.jobs.build.bundle import run_build
+from enginesmith_worker.jobs.measure import run_measure
 from enginesmith_worker.jobs.task import JobTask
 
 Handler = Callable[[JobTask, Callable[[str], None]], JobReport]
@@ -13,4 +14,5 @@ Handler = Callable[[JobTask, Callable[[str], None]], JobReport]
 
 HANDLERS: dict[str, Handler] = {
     "build": run_build,
+    "measure": run_measure,
 }

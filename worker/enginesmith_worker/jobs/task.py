@@ -18,7 +18,7 @@ class JobTask(Record):
     inputs: Path
     """The folder that holds the spec's blobs, at their paths."""
     output: Path
-    """Where to write the bundle."""
+    """The folder to make, of the bundle's members. The report's manifest lists them, and the worker packs them."""
     timing_cache: Path
     """Read if it is there, and rewritten by a builder that times kernels."""
     gpu: int | None = None

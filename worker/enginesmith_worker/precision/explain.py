@@ -10,6 +10,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from enginesmith_runtime.ort.ties import TieFinder
 from enginesmith_shared.formats.graph_signature import resolve_model
 from enginesmith_shared.formats.manifest import KeptNode
 from enginesmith_shared.formats.onnx_files import load_onnx
@@ -22,9 +23,9 @@ from enginesmith_shared.precisions import Precision
 from enginesmith_shared.rewrites.lowering import lower
 from enginesmith_shared.scoring import TOLERANCES, Tolerance
 from enginesmith_shared.targets import Target, parse_target
-from enginesmith_worker.jobs.build.measurement import element_count
 from enginesmith_worker.precision.patterns import matches, patterns_for
 from enginesmith_worker.precision.plan import Plan, plan_precision
+from enginesmith_worker.precision.quantisation.search import with_spare
 from enginesmith_worker.precision.variants import Failure, Variants, relative_error
 
 _MAX_TRIALS = 48
@@ -56,6 +57,7 @@ class Explanation(Record):
     samples: int
     kept_fp32: tuple[KeptNode, ...]
     """What compile keeps by itself, or by the patterns that were given."""
+    kept_unquantised: tuple[KeptNode, ...] = ()
     failure: FailedOutput | None = None
     departure: Departure | None = None
     fixable: bool = True
@@ -74,15 +76,16 @@ def explain(onnx: Path, npz: Path, options: BuildOptions, on_stage: Callable[[st
     resolved = resolve_model(source, npz)
     signature, precision = resolved.signature, options.precision
     in_order = samples_for(precision, resolved.samples)
-    samples = sorted(in_order, key=element_count)
+    samples = sorted(in_order, key=lambda sample: sample.element_count)
     model, exact = sorted_copy(source.model), source.model
+    ties = TieFinder(sorted_copy(source.model), signature)
     lowered = lower(model, parse_target(options.target), precision, signature)
     lower(exact, Target("cpu"), precision, signature)
     tolerance = TOLERANCES[precision]
     with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:
         on_stage(f"comparing {precision} for {options.target} with fp32")
-        plan = plan_precision(model, signature, in_order, precision, options.keep_fp32, Path(folder))
-        variants = Variants(exact, model, signature, lowered.applied_to(signature), plan, samples, Path(folder))
+        plan = plan_precision(model, signature, ties, in_order, options, Path(folder))
+        variants = Variants(exact, model, signature, lowered.applied_to(signature), ties, plan, samples, Path(folder))
         failure = variants.first_failure((), samples, tolerance)
         result = Explanation(
             target=options.target,
@@ -91,6 +94,7 @@ def explain(onnx: Path, npz: Path, options: BuildOptions, on_stage: Callable[[st
             passed=failure is None,
             samples=len(samples),
             kept_fp32=plan.kept,
+            kept_unquantised=plan.unquantised,
             keep_fp32=options.keep_fp32,
             low_precision_nodes=len(plan.lowered),
             notices=(*resolved.notices, *lowered.notices, *plan.notices),
@@ -127,7 +131,7 @@ def _find_fix(
     tolerance = TOLERANCES[plan.precision]
     failing_samples = [failing]
     for _ in samples:
-        needed = _fewest([str(node.name) for node in nodes], variants, failing_samples, _with_spare(tolerance))
+        needed = _fewest([str(node.name) for node in nodes], variants, failing_samples, with_spare(tolerance, _SPARE))
         patterns = patterns_for(needed, nodes)
         kept = {str(node.name) for node in nodes if any(matches(pattern, node) for pattern in patterns)}
         failure = variants.first_failure(kept, samples, tolerance)
@@ -135,11 +139,6 @@ def _find_fix(
             return patterns, kept
         failing_samples.append(failure.sample)
     return ["*"], set(plan.lowered)
-
-
-def _with_spare(tolerance: Tolerance) -> Tolerance:
-    limits = tolerance.model_dump(include={"rel_l2", "max_rel_error", "channel_rel_l2", "centred_rel_l2"})
-    return tolerance.with_limits({name: limit * _SPARE for name, limit in limits.items()})
 
 
 def _fewest(names: list[str], variants: Variants, samples: Sequence[Sample], tolerance: Tolerance) -> set[str]:

@@ -8,21 +8,24 @@ from functools import cache
 import onnx
 import onnx_ir as ir
 
+from enginesmith_shared.formats.onnx_files import read_weight
 from enginesmith_shared.graph.casts import cast_before, retype_output, typed_name
 from enginesmith_shared.graph.walk import inputs_of, op_of, subgraphs
-from enginesmith_shared.precisions import PRECISIONS
+from enginesmith_shared.precisions import FP16_SCALES_OPSET, PRECISIONS
 from enginesmith_worker.precision.operators import RESIZING
+from enginesmith_worker.precision.quantisation.prequantised import QDQ, has_fp16_scale
 from enginesmith_worker.precision.spans import is_fp32
 
 FLOAT_TYPES = {name: ir.DataType[info.float_type] for name, info in PRECISIONS.items() if info.float_type}
-_TYPED_BY_THE_MODEL = ("Cast", "DequantizeLinear", "QuantizeLinear")
 
 
 def can_narrow(node: ir.Node, dtype: ir.DataType, opset: int) -> bool:
     """Whether narrowing the node's fp32 inputs is valid ONNX, and narrows its fp32 outputs with them."""
     values = [*inputs_of(node), *(value for value in node.outputs if value.name)]
-    if op_of(node) in ("", *_TYPED_BY_THE_MODEL) or subgraphs(node):
+    if op_of(node) in ("", "Cast") or subgraphs(node):
         return False
+    if op_of(node) in QDQ:
+        return opset >= FP16_SCALES_OPSET and dtype == ir.DataType.FLOAT16 and has_fp16_scale(node)
     schema = _schema(node.op_type, opset)
     if schema is None or not all(isinstance(value.type, ir.TensorType) for value in values):
         return False
@@ -76,7 +79,13 @@ def _narrowed_copy(value: ir.Value, dtype: ir.DataType, user: ir.Node) -> ir.Val
     if value.const_value is None or not value.is_initializer():
         return cast_before(user, value, dtype)
     name = typed_name(value, dtype)
-    tensor = ir.Tensor(value.const_value.numpy().astype(dtype.numpy()), name=name)
+    source = value.const_value
+
+    def narrowed() -> ir.TensorProtocol:
+        return ir.Tensor(read_weight(source).astype(dtype.numpy()), name=name)
+
+    # Made as it is saved, so that only one is in memory at a time.
+    tensor = ir.LazyTensor(narrowed, dtype, ir.Shape(source.shape.numpy()), name=name)
     weight = ir.val(name, dtype, tensor.shape, const_value=tensor)
     user.graph.register_initializer(weight)
     return weight

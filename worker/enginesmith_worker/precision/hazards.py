@@ -7,7 +7,7 @@ nodes, so it never passes through the narrow type.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain
 
 import ml_dtypes
@@ -37,7 +37,29 @@ def find_hazards(graph: ir.Graph, measured: Spans, dtype: ir.DataType) -> dict[i
     for node in graph:
         if op_of(node) in ("Add", "Sub") and all(value.producer() in reasons for value in inputs_of(node)):
             reasons.setdefault(node, "both its inputs are fp32, and rounding them first could lose their difference")
+    for node in _carrying_to_outputs(graph, reasons):
+        reasons.setdefault(node, "it only carries fp32 values to an output")
     return reasons
+
+
+def _carrying_to_outputs(graph: ir.Graph, kept: Collection[ir.Node]) -> list[ir.Node]:
+    """The nodes that move the results of `kept` ones to an output, as NMS's choice of boxes does.
+
+    Narrowing them would round those results, and save nothing.
+    """
+    wide: set[ir.Node | None] = set(kept)
+    for node in graph:
+        floats = [value for value in inputs_of(node) if is_fp32(value) and not value.is_initializer()]
+        if op_of(node) in ops.MOVING and floats and all(value.producer() in wide for value in floats):
+            wide.add(node)
+    found, pending = [], list(graph.outputs)
+    while pending:
+        value = pending.pop()
+        if (source := value.producer()) and source in wide and op_of(source) in ops.MOVING and is_fp32(value):
+            wide.remove(source)
+            found.append(source)
+            pending += inputs_of(source)
+    return found
 
 
 class _Finder:

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import onnx_ir as ir
 
+from enginesmith_runtime.ort.runner import is_out_of_memory
 from enginesmith_shared.errors import BuildError
 from enginesmith_shared.formats.graph_signature import graph_inputs
 from enginesmith_shared.formats.npz import Array
-from enginesmith_shared.formats.onnx_files import save_onnx
 from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.formats.signature import describe_shapes
 from enginesmith_shared.graph.writer import Tensor, Writer
 from enginesmith_shared.sparse.capacities import fit_capacities
 from enginesmith_shared.system.extras import require
 from enginesmith_worker.onnx_runtime import open_session, plain_reason, session_options
+from enginesmith_worker.precision.scratch import saved_in
 
 Reducer = Callable[[Tensor], Sequence[Tensor]]
 """Writes the nodes that reduce a value, and returns what to fetch. Nothing, for a value of no interest."""
@@ -38,11 +38,14 @@ def instrumented(model: ir.Model, reducer: Reducer, scratch: Path) -> Iterator[C
     options.execution_order = require("onnxruntime", "cpu").ExecutionOrder.PRIORITY_BASED
     options.graph_optimization_level = require("onnxruntime", "cpu").GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_mem_pattern = False
+    options.add_session_config_entry("session.disable_prepacking", "1")  # which would copy every weight
 
     def read(sample: Sample) -> Readings:
         try:
             arrays = iter(session.run([name for names in fetched.values() for name in names], sample.inputs))
         except Exception as error:  # its error classes share no base of their own
+            if is_out_of_memory(error):
+                raise MemoryError(plain_reason(error)) from error
             raise BuildError(
                 f"the model fails on the npz's {sample.label} ({describe_shapes(sample.shapes)}): "
                 f"{plain_reason(error)}",
@@ -50,9 +53,7 @@ def instrumented(model: ir.Model, reducer: Reducer, scratch: Path) -> Iterator[C
             ) from error
         return {value: [next(arrays) for _ in names] for value, names in fetched.items()}
 
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        path = Path(folder) / "instrumented.onnx"
-        save_onnx(model, path, external=True)
+    with saved_in(scratch, model) as path:
         session = open_session(path, options)
         yield read if fetched else lambda sample: {}
 

@@ -57,6 +57,8 @@ def has_weights(node: ir.Node) -> bool:
         views = ("Transpose", "Reshape", "Gather") if op_of(node) == "MatMul" and position == 1 else ("Transpose",)
         while (producer := value.producer()) and op_of(producer) in views:
             value = inputs_of(producer)[0]
+            if op_of(producer) == "Gather" and (tied := value.producer()) and op_of(tied) == "Add":
+                value = inputs_of(tied)[0]  # a sparse layer's, to which a zero is added
         tensor = weight_of(value)
         if tensor is not None and tensor.dtype.is_floating_point() and len(tensor.shape) > 1:
             return True

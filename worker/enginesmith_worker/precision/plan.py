@@ -2,99 +2,138 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from enginesmith_shared.errors import BuildError, InputError
+from enginesmith_runtime.ort.ties import TieFinder
+from enginesmith_shared.analysis.support.custom_nodes import custom_nodes
+from enginesmith_shared.errors import InputError
 from enginesmith_shared.formats.manifest import KeptNode
 from enginesmith_shared.formats.samples import Sample, value_samples
 from enginesmith_shared.formats.signature import Signature, describe_sizes
 from enginesmith_shared.graph.inference import infer
 from enginesmith_shared.graph.walk import KEEP_KEY, inputs_of, op_of, subgraphs
+from enginesmith_shared.options import BuildOptions
 from enginesmith_shared.precisions import PRECISIONS, Precision
-from enginesmith_worker.precision import floats, int8
-from enginesmith_worker.precision.calibration import least_error_clips
+from enginesmith_shared.targets import parse_target
+from enginesmith_worker.precision import floats
 from enginesmith_worker.precision.floats import FLOAT_TYPES
 from enginesmith_worker.precision.hazards import find_hazards
+from enginesmith_worker.precision.operators import has_weights
 from enginesmith_worker.precision.patterns import match_patterns
-from enginesmith_worker.precision.spans import Spans, measure_spans
+from enginesmith_worker.precision.quantisation.calibration import Calibration
+from enginesmith_worker.precision.quantisation.layers import QuantisedLayer
+from enginesmith_worker.precision.quantisation.prequantised import held_back, store_weights_quantised
+from enginesmith_worker.precision.quantisation.qdq import write_layers
+from enginesmith_worker.precision.quantisation.selection import select_layers
+from enginesmith_worker.precision.spans import measure_spans
 
 
 @dataclass(frozen=True)
 class Plan:
     precision: Precision
-    lowered: frozenset[str] = frozenset()
-    """The names of the nodes that go to low precision."""
+    narrowed: frozenset[str] = frozenset()
+    """The names of the nodes that go to a 16-bit float."""
+    quantised: Mapping[str, QuantisedLayer] = field(default_factory=dict)
+    narrows_scales: bool = False
+    """Whether the quantised layers take and give 16-bit floats too."""
     kept: tuple[KeptNode, ...] = ()
-    """The nodes that could, and do not."""
-    spans: Spans = field(default_factory=dict)
-    """In int8, the peak of an activation that is quantised is where it is clipped."""
+    """The nodes that could leave fp32, and do not."""
+    unquantised: tuple[KeptNode, ...] = ()
+    """The products with weights that are not quantised, in a precision that quantises."""
     notices: tuple[str, ...] = ()
+
+    @property
+    def lowered(self) -> frozenset[str]:
+        """The names of the nodes that leave fp32."""
+        return self.narrowed.union(self.quantised)
+
+    def without(self, names: Collection[str]) -> Plan:
+        quantised = {name: layer for name, layer in self.quantised.items() if name not in names}
+        return replace(self, narrowed=self.narrowed.difference(names), quantised=quantised)
 
     def apply(self, model: ir.Model) -> None:
         """Needs the planned model or a clone. Leaves every value under its name, whether or not it is still used."""
-        if PRECISIONS[self.precision].is_quantised:
-            int8.quantise(model.graph, self.lowered, self.spans)
-        elif self.precision in FLOAT_TYPES:
-            floats.narrow(model.graph, self.lowered, FLOAT_TYPES[self.precision])
+        format = PRECISIONS[self.precision].quantised
+        written = write_layers(model, self.quantised, format) if format else set()
+        if self.precision in FLOAT_TYPES:
+            names = self.narrowed | written if self.narrows_scales else self.narrowed
+            floats.narrow(model.graph, names, FLOAT_TYPES[self.precision])
 
 
 def plan_precision(
     model: ir.Model,
     signature: Signature,
+    ties: TieFinder,
     samples: Sequence[Sample],
-    precision: Precision,
-    keep_fp32: Sequence[str],
+    options: BuildOptions,
     scratch: Path,
 ) -> Plan:
     """Needs a normalised model. For a low precision, leaves its constants as initializers and types on its values."""
-    if not PRECISIONS[precision].is_low:
+    precision, info = options.precision, PRECISIONS[options.precision]
+    if not info.is_low:
         return Plan(precision)
     samples = [sample for sample in samples if not sample.held_out]
-    if PRECISIONS[precision].is_quantised and not samples:
-        raise InputError(f"{precision} takes its scales from sample inputs, and there is no npz", "pass --npz")
+    plugin = next((node.op_type for node in custom_nodes(model)), None)
+    if plugin and info.is_quantised:
+        raise InputError(
+            f"{precision} is calibrated on a CPU, which cannot compute {plugin}",
+            "use --precision fp16, or quantise the model before you export it",
+        )
+    if plugin:
+        samples = []
+    if info.is_quantised and not samples:
+        raise InputError(f"{precision} is calibrated on sample inputs, and there is no npz", "pass --npz")
     graph = model.graph
-    reasons = match_patterns(graph, keep_fp32)
+    reasons = match_patterns(graph, options.keep_fp32)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     _bypass_weight_aliases(graph)
+    store_weights_quantised(model)
     infer(model)
     stated = _stated_values(samples, signature) if samples else []
     spans = measure_spans(model, samples, scratch, stated) if samples else {}
 
-    if PRECISIONS[precision].is_quantised:
-        candidates = [node for node in graph if int8.can_quantise(node)]
-        hazards = {node: reason for node in candidates if (reason := int8.why_no_scale(node, spans))}
-    else:
-        dtype, opset = FLOAT_TYPES[precision], model.opset_imports.get("", 1)
-        candidates = [node for node in graph if floats.can_narrow(node, dtype, opset)]
-        hazards = find_hazards(graph, spans, dtype)
+    dtype, opset = FLOAT_TYPES[precision], model.opset_imports.get("", 1)
+    candidates = [node for node in graph if floats.can_narrow(node, dtype, opset)]
+    # A CPU has no fp16 arithmetic to put around its quantised layers, and only stores the other weights in it.
+    narrows_all = parse_target(options.target).info.on_gpu or not info.is_quantised
+    if not narrows_all:
+        candidates = list(filter(has_weights, candidates))
+    hazards = find_hazards(graph, spans, dtype)
     for node in candidates:
         if reason := _structural_reason(node, precision) or hazards.get(node):
             reasons.setdefault(node, reason)
+    for node, reason in held_back(graph, set(candidates).difference(reasons)):
+        reasons.setdefault(node, reason)
     listed = set(candidates)
     for node in graph:
         if subgraphs(node):
             listed.add(node)
             reasons.setdefault(node, "the values inside its subgraphs cannot be probed")
 
-    lowered = frozenset(str(node.name) for node in candidates if node not in reasons)
-    kept = tuple(
-        KeptNode(name=str(node.name), op_type=node.op_type, reason=reasons[node])
-        for node in graph
-        if node in listed and node in reasons
-    )
-    if PRECISIONS[precision].is_quantised and lowered:
-        activations = {str(inputs_of(node)[0].name) for node in candidates if node not in reasons}
-        clips = least_error_clips(model, samples, {name: spans[name].peak for name in activations}, scratch, stated)
-        spans |= {name: replace(spans[name], peak=clip) for name, clip in clips.items()}
+    layers: dict[str, QuantisedLayer] = {}
+    left_out: dict[ir.Node, str] = {}
     notices = _coverage_notices(signature, samples, precision)
-    if not lowered:
-        notices.append(_nothing_lowered(model, precision, bool(kept)))
-    return Plan(precision, lowered, kept, spans, tuple(notices))
+    if plugin:
+        notices = [f"a CPU cannot compute {plugin}, so only constants were checked against the range of {precision}"]
+    if info.is_quantised:
+        calibration = Calibration(model, samples, stated, scratch)
+        layers, left_out, found = select_layers(calibration, signature, ties, spans, reasons, options)
+        notices += found
+    narrowed = frozenset(str(node.name) for node in candidates if node not in reasons and node.name not in layers)
+    kept = _listed(graph, {node: reason for node, reason in reasons.items() if node in listed})
+    if not narrowed and not layers:
+        notices.insert(0, _nothing_lowered(precision, bool(kept)))
+    return Plan(precision, narrowed, layers, narrows_all, kept, _listed(graph, left_out), tuple(notices))
+
+
+def _listed(graph: ir.Graph, reasons: Mapping[ir.Node, str]) -> tuple[KeptNode, ...]:
+    nodes = (node for node in graph if node in reasons)
+    return tuple(KeptNode(name=str(node.name), op_type=node.op_type, reason=reasons[node]) for node in nodes)
 
 
 def _stated_values(samples: Sequence[Sample], signature: Signature) -> list[Sample]:
@@ -114,8 +153,6 @@ def _bypass_weight_aliases(graph: ir.Graph) -> None:
 def _structural_reason(node: ir.Node, precision: Precision) -> str | None:
     if KEEP_KEY in node.metadata_props:
         return "the model, or the rewrite that made it, marks it to stay in fp32"
-    if any(op_of(value.producer()) == "DequantizeLinear" for value in inputs_of(node)):
-        return "the model quantises it already"
     if op_of(node) in PRECISIONS[precision].unbuildable:
         return f"TensorRT for RTX cannot build it in {precision}"
     return None
@@ -132,13 +169,7 @@ def _coverage_notices(signature: Signature, samples: Sequence[Sample], precision
     return [f"the npz reaches only {describe_sizes(short)}, so values at larger sizes were not checked for {precision}"]
 
 
-def _nothing_lowered(model: ir.Model, precision: Precision, some_kept: bool) -> str:
+def _nothing_lowered(precision: Precision, some_kept: bool) -> str:
     if some_kept:
         return f"every node is kept in fp32, so this {precision} build computes nothing in {precision}"
-    if PRECISIONS[precision].is_quantised and not any(op_of(node) == "DequantizeLinear" for node in model.graph):
-        raise BuildError(
-            "int8 has nothing to quantise: the model has no Conv, ConvTranspose, Gemm or MatMul with fp32 weights",
-            "compile it in fp32 or fp16",
-            code="unsupported_precision",
-        )
     return f"the model has no fp32 node that can run in {precision}, so it is built in its own types"

@@ -5,12 +5,13 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from enginesmith_shared.formats.manifest import PrecisionReport
-from enginesmith_shared.graph.walk import op_of
+from enginesmith_shared.graph.walk import inputs_of, op_of
+from enginesmith_shared.precisions import PRECISIONS
 from enginesmith_shared.targets import Target
-from enginesmith_worker.precision.floats import FLOAT_TYPES
+from enginesmith_worker.precision.operators import weight_of
 from enginesmith_worker.precision.plan import Plan
-
-_QUANTISING = ("QuantizeLinear", "DequantizeLinear")
+from enginesmith_worker.precision.quantisation.prequantised import QDQ
+from enginesmith_worker.precision.quantisation.products import PRODUCTS
 
 
 def report_precision(model: ir.Model, plan: Plan, target: Target) -> PrecisionReport:
@@ -20,13 +21,27 @@ def report_precision(model: ir.Model, plan: Plan, target: Target) -> PrecisionRe
         for value in graph.initializers.values():
             if (tensor := value.const_value) is None:
                 continue
-            positions = {position for node, position in value.uses() if op_of(node) in _QUANTISING}
+            positions = {position for node, position in value.uses() if op_of(node) in QDQ}
             is_scale = bool(positions - {0})
             if not is_scale and (positions or tensor.dtype.is_floating_point()):
                 total += tensor.size
                 low += tensor.size if tensor.dtype.bitwidth < ir.DataType.FLOAT.bitwidth else 0
+    weights = [each for node in model.graph.all_nodes() if (each := _stored_weights(node)) is not None]
+    quantised = sum(each.size for each in weights if each.dtype.bitwidth < ir.DataType.FLOAT16.bitwidth)
+    info = PRECISIONS[plan.precision]
     return PrecisionReport(
         low_precision_weight_share=low / total if total else 0.0,
+        quantised_weight_share=quantised / sum(each.size for each in weights) if quantised else 0.0,
         kept_fp32=plan.kept,
-        arithmetic_widened=not target.info.on_gpu and plan.precision in FLOAT_TYPES,
+        kept_unquantised=plan.unquantised,
+        arithmetic_widened=not target.info.on_gpu and info.is_low and not info.is_quantised,
     )
+
+
+def _stored_weights(node: ir.Node) -> ir.TensorProtocol | None:
+    if op_of(node) not in PRODUCTS:
+        return None
+    value = inputs_of(node)[1]
+    while (source := value.producer()) is not None and op_of(source) in ("Cast", "DequantizeLinear", "Transpose"):
+        value = inputs_of(source)[0]
+    return weight_of(value)

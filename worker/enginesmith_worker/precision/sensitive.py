@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
 
-from enginesmith_shared.graph.walk import data_tensors, inputs_of, op_of
+from enginesmith_shared.graph.walk import data_tensors, inputs_of, op_of, operands
 from enginesmith_worker.precision import operators as ops
 from enginesmith_worker.precision.operators import has_weights, weight_of
 from enginesmith_worker.precision.spans import Span, Spans, is_fp32
@@ -19,7 +19,7 @@ _LARGE_ANGLE = 16.0
 _CANCELLED_SHARE = 0.15
 """Two independent terms cancel in about 2% of their elements by chance."""
 _ARITHMETIC = ops.MOVING | ops.ADDING | ops.SELECTING | ops.SCALING | ops.STEPPED | ops.SUMMING | {"Gemm"}
-_INDIFFERENT = ("IsInf", "IsNaN", "Shape", "Size")
+_INDIFFERENT = ("IsInf", "IsNaN", "QuantizeLinear", "Shape", "Size")
 
 
 def sensitive_paths(graph: ir.Graph, spans: Spans) -> Iterator[tuple[ir.Node, str]]:
@@ -87,7 +87,7 @@ def _sensitive_inputs(node: ir.Node) -> tuple[str, list[ir.Value]]:
         positions = ops.COORDINATE_INPUTS[op]
         return "coordinates", [value for at, value in enumerate(node.inputs) if value is not None and at in positions]
     if op in ops.STEPPED or (op and op not in _INDIFFERENT and not any(map(is_fp32, node.outputs))):
-        return "a value whose rounding can change a decision", inputs
+        return "a value whose rounding can change a decision", operands(node)
     return "", []
 
 

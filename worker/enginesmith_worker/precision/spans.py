@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from enginesmith_shared.errors import BuildError
+from enginesmith_shared.formats.onnx_files import read_weight
 from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.graph.walk import inputs_of, op_of
 from enginesmith_shared.graph.writer import INT64, Tensor
@@ -87,7 +88,7 @@ def _count_cancelled(result: Tensor) -> list[Tensor]:
 
 def constant_span(tensor: ir.TensorProtocol) -> Span:
     """Of the finite values: every float type holds an infinity exactly."""
-    array = tensor.numpy()
+    array = read_weight(tensor)
     peak = max(-array.min(initial=0), array.max(initial=0))
     if not np.isfinite(peak):
         peak = np.abs(array[np.isfinite(array)]).max(initial=0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +50,7 @@ class Variants:
         model: ir.Model,
         exact_signature: Signature,
         signature: Signature,
+        ties: TieFinder,
         plan: Plan,
         samples: Sequence[Sample],
         scratch: Path,
@@ -58,10 +59,7 @@ class Variants:
         self._exact, self._exact_signature = exact, exact_signature
         with self._session(None) as session:
             self._expected: dict[str, Arrays] = {sample.label: session.run(sample.inputs) for sample in samples}
-        finder = TieFinder(exact, exact_signature)
-        self._ties = {
-            sample.label: finder.for_inputs(sample.inputs, self._expected[sample.label]) for sample in samples
-        }
+        self._ties = {sample.label: ties.for_inputs(sample.inputs, self._expected[sample.label]) for sample in samples}
 
     def first_failure(self, kept: Collection[str], samples: Sequence[Sample], tolerance: Tolerance) -> Failure | None:
         scorer = Scorer(self._plan.precision, list(self._expected.values()), tolerance)
@@ -90,7 +88,7 @@ class Variants:
     def _variant(self, kept: Collection[str] | None) -> ir.Model:
         if kept is None:
             return self._exact.clone()
-        model, plan = self._model.clone(), replace(self._plan, lowered=self._plan.lowered.difference(kept))
+        model, plan = self._model.clone(), self._plan.without(kept)
         plan.apply(model)
         return with_real_rounding(model)
 

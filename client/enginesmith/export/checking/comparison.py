@@ -5,18 +5,18 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from enginesmith.export import source_lines
 from enginesmith.export.checking.reference_runner import ReferenceRun, Skipped
 from enginesmith.export.exported_graph import ExportedGraph
-from enginesmith_runtime.ort.simulation import is_out_of_memory, prepared_session
+from enginesmith_runtime.ort.runner import is_out_of_memory
 from enginesmith_runtime.ort.ties import TieFinder
 from enginesmith_shared.errors import CapacityExceededError, ExecutionError, ExportError, InvalidValueError
 from enginesmith_shared.formats.npz import Arrays
-from enginesmith_shared.precisions import PRECISIONS, Precision
+from enginesmith_shared.precisions import PRECISIONS, TIES_OF, Precision
 from enginesmith_shared.scoring import TOLERANCES, Scorer, Ties
 from enginesmith_shared.scoring.scorer import FindTies
 
@@ -52,7 +52,7 @@ class Comparison:
         whole = {symbol: graph.signature.range_of(symbol) for symbol in graph.signature.profiles[0]}
         signature = graph.signature.model_copy(update={"profiles": (whole,)})
         try:
-            self._session = prepared_session(graph.model, signature, graph.path)
+            self._session = graph.open(signature)
         except ExecutionError as error:
             failure = self._failure(error)
             raise ExportError(
@@ -108,7 +108,7 @@ class Comparison:
             # The graph may itself have taken a tie the other way.
             own = {} if all(score.passed for score in scores) else outputs
             find_ties = self._find_ties(answer, outputs)
-            for precision in sorted(PRECISIONS, key=lambda name: -PRECISIONS[name].tie_margin):
+            for precision in sorted(set(TIES_OF.values()), key=lambda name: -PRECISIONS[name].tie_margin):
                 ties = find_ties(precision)
                 if not ties.alternatives:
                     break
@@ -116,7 +116,7 @@ class Comparison:
                     own | each if own else _without_rounding(each, outputs, answer.outputs)
                     for each in ties.alternatives
                 ]
-                found[precision] = Ties([*alternatives, own] if own else alternatives, ties.rows)
+                found[precision] = replace(ties, alternatives=[*alternatives, own] if own else alternatives)
         return found
 
     def _find_ties(self, answer: ReferenceRun, outputs: Arrays) -> FindTies:

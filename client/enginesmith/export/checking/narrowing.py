@@ -13,6 +13,7 @@ from enginesmith.export.checking.guards import Guard
 from enginesmith.export.checking.reference_runner import ReferenceRunner
 from enginesmith.export.ranges.axes import AxisNames, all_ranges, sizes_in, step_of
 from enginesmith.export.ranges.relations import is_plain, substituted, with_relation
+from enginesmith.export.sources.base import Trace
 from enginesmith_shared.formats.ranges import Relation, ValueRange
 from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.formats.signature import Signature
@@ -27,6 +28,8 @@ class Narrowed(Exception):
     def __init__(self, signature: Signature, notices: Sequence[str]) -> None:
         self.signature = signature
         self.notices = notices
+        self.trace: Trace | None = None
+        """One with that signature, if it has been made."""
 
 
 @dataclass(frozen=True)

@@ -48,10 +48,11 @@ class ProbePlan:
         self._skipped[sentence] = sentence
 
     @contextmanager
-    def noting_skip(self, probe: Probe) -> Iterator[None]:
+    def noting_skip(self, probe: Probe, also: type[Exception] = Skipped) -> Iterator[None]:
         try:
             yield
-        except Skipped as reason:
+        except (Skipped, also) as error:
+            reason = str(error).partition("\n")[0]
             text = f"the {probe.label} probe ({describe_sizes(probe.sizes)}) was skipped: {reason}"
             self._skipped.setdefault(self._reference.key(probe.sizes), text)
 
@@ -106,6 +107,8 @@ class ProbePlan:
             if is_checked(probe.sizes):
                 continue
             if number >= always:
+                if trace.weight_bytes > min(work_left, _SWEEP_WORK // 4):
+                    return
                 work = trace.run_work(probe.sizes, probe_inputs.input_bytes(self._signature, probe.sizes))
                 if work > min(work_left, _SWEEP_WORK // 4):
                     continue

@@ -45,8 +45,8 @@ class Skipped(Exception):
 class ReferenceRunner:
     def __init__(self, source: Source, signature: Signature, budget: ProbeBudget) -> None:
         self.source = source
-        self._trace: Trace | None = None
-        """The latest. It tells what a size will cost before it is run."""
+        self.latest_trace: Trace | None = None
+        """It tells what a size will cost before it is run."""
         self._signature = signature
         self._symbols = list(all_ranges(signature))
         self._budget = budget
@@ -65,10 +65,10 @@ class ReferenceRunner:
         outputs = self.source.run(inputs)
         return ReferenceRun(inputs, outputs, time.perf_counter() - start)
 
-    def run_frame(self, frame: Sample) -> ReferenceRun:
+    def run_frame(self, frame: Sample, earlier: ReferenceRun | None = None) -> ReferenceRun:
         """Run one of the user's frames, which then stands for its sizes unless it is held out."""
         try:
-            run = self.run(frame.inputs)
+            run = earlier or self.run(frame.inputs)
         except CannotRun as error:
             raise InputError(f"the model fails on its {frame.label}: {error}", "correct those inputs") from error
         if not frame.held_out:
@@ -91,8 +91,8 @@ class ReferenceRunner:
             inputs = self.answer(sizes).inputs
         except Skipped:
             inputs = probe_inputs.derive(self.source.frames, self._signature, sizes)
-        self._trace = self.source.trace(inputs, names)
-        return self._trace
+        self.latest_trace = self.source.trace(inputs, names)
+        return self.latest_trace
 
     def inputs(self, sizes: Sizes) -> Arrays:
         """Raises `Skipped`."""
@@ -212,7 +212,7 @@ class ReferenceRunner:
     def _tensor_bytes(self, sizes: Sizes) -> list[int]:
         return [
             probe_inputs.input_bytes(self._signature, sizes),
-            *(self._trace.tensor_bytes(sizes) if self._trace else ()),
+            *(self.latest_trace.tensor_bytes(sizes) if self.latest_trace else ()),
         ]
 
     def _work(self, sizes: Sizes) -> int:

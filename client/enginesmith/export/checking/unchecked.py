@@ -10,13 +10,14 @@ from pathlib import Path
 from enginesmith.export.checking.comparison import Comparison
 from enginesmith.export.checking.probe_plan import ProbePlan
 from enginesmith.export.checking.probe_sizes import Probe
-from enginesmith.export.checking.range_check import check_range
+from enginesmith.export.checking.range_check import RangeCheck
 from enginesmith.export.checking.reference_runner import ProbeBudget, ReferenceRun, ReferenceRunner, Skipped
 from enginesmith.export.checking.results import CheckedGraph, CheckedSample, with_probes
 from enginesmith.export.exporter import export_graph
 from enginesmith.export.sources.base import CannotRun, Source
 from enginesmith_shared.errors import CapacityExceededError, ExportError, InvalidValueError
-from enginesmith_shared.formats.signature import Signature, describe_sizes
+from enginesmith_shared.formats.onnx_files import save_onnx
+from enginesmith_shared.formats.signature import Signature
 
 
 def export_unchecked(source: Source, signature: Signature, budget: ProbeBudget, path: Path) -> CheckedGraph:
@@ -25,8 +26,9 @@ def export_unchecked(source: Source, signature: Signature, budget: ProbeBudget, 
     The check still comes first, since the graph that it settles on may be right where the first trace is not.
     """
     signature = signature.model_copy(update={"unchecked": True})
+    check = RangeCheck(source, signature, budget, path)
     try:
-        checked = check_range(source, signature, budget, path)
+        checked = check.run_and_narrow()
     except ExportError as error:
         objection = error.message
     else:
@@ -34,15 +36,19 @@ def export_unchecked(source: Source, signature: Signature, budget: ProbeBudget, 
         if (found.profiles, found.steps) == (signature.profiles, signature.steps):
             return checked
         objection = "the model does not take every size in the ranges; without --unchecked, prepare narrows them"
-    exported = _export_as_traced(ReferenceRunner(source, signature, budget), signature, path)
+    exported = _export_as_traced(check, signature, path)
     return replace(exported, skipped=(f"the check was overridden: {objection}", *exported.skipped))
 
 
-def _export_as_traced(reference: ReferenceRunner, signature: Signature, path: Path) -> CheckedGraph:
+def _export_as_traced(check: RangeCheck, signature: Signature, path: Path) -> CheckedGraph:
     """A sample on which the graph is wrong is stored like any other, so that `verify` fails on it."""
-    source, plan = reference.source, ProbePlan(reference, signature)
-    frames = [(frame, reference.run_frame(frame)) for frame in (*source.frames, *source.held_out)]
-    exported = export_graph(reference.trace(plan.trace_sizes(), plan.names), plan.names, path, screened=False)
+    reference, frames, plan = check.reference, check.frames, ProbePlan(check.reference, signature)
+    if exported := check.first_export:
+        as_given = exported.signature.model_copy(update={"profiles": signature.profiles, "steps": signature.steps})
+        exported = replace(exported, signature=as_given)
+        save_onnx(exported.model, path)  # a later attempt may have replaced it
+    else:
+        exported = export_graph(reference.trace(plan.trace_sizes(), plan.names), plan.names, path, screened=False)
     runs = with_probes(frames, _runnable_probes(plan, reference))
     samples, matched, worst = {sample.label: CheckedSample(sample, run, {}) for sample, run in runs}, 0, 0.0
     with ExitStack() as stack, suppress(ExportError):  # the objection says that the graph does not load
@@ -61,8 +67,5 @@ def _export_as_traced(reference: ReferenceRunner, signature: Signature, path: Pa
 
 def _runnable_probes(plan: ProbePlan, reference: ReferenceRunner) -> Iterator[tuple[Probe, ReferenceRun]]:
     for probe in plan.stored():
-        try:
+        with plan.noting_skip(probe, CannotRun):
             yield probe, reference.answer(probe.sizes)
-        except (CannotRun, Skipped) as error:
-            reason = str(error).partition("\n")[0]
-            plan.note_skipped(f"the {probe.label} probe ({describe_sizes(probe.sizes)}) was skipped: {reason}")

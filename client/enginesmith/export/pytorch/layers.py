@@ -105,13 +105,17 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
 
 
 class _StandIns(TorchFunctionMode):
+    def __init__(self, call: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()
+        self._call = call
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         for stand_in in (INDEXING.get(func), _STAND_INS.get(func)):
             result = stand_in(*args, **kwargs) if stand_in and _takes(stand_in, args, kwargs) else NotImplemented
             if result is not NotImplemented:
                 return result
-        return func(*args, **kwargs)
+        return self._call(func, args, kwargs)
 
 
 def _takes(stand_in: Callable[..., Any], args: Any, kwargs: Any) -> bool:
@@ -160,9 +164,10 @@ def _causal_as_told(mask: Tensor | None, is_causal: bool | None = None, size: in
 
 
 @contextmanager
-def exportable_layers() -> Iterator[None]:
+def exportable_layers(call: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
+    """`call(function, args, kwargs)` runs whatever has no stand-in."""
     with (
-        _StandIns(),
+        _StandIns(call),
         dense_experts(),
         mock.patch.object(nn.TransformerEncoder, "forward", _encoder_forward(nn.TransformerEncoder.forward)),
         detecting_causal_masks_with(_causal_as_told),

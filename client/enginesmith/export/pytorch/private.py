@@ -6,8 +6,9 @@ A new release of either can change them without notice. So pyproject.toml caps b
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
 from typing import Any
 from unittest import mock
 
@@ -16,8 +17,10 @@ import torch
 from onnxscript import evaluator, rewriter
 from onnxscript.function_libs.torch_lib.ops.nn import aten_scaled_dot_product_attention as translate_attention
 from onnxscript.rewriter.rules.common import _no_op
+from torch._export import utils as export_utils
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false, statically_known_true
+from torch.onnx._internal.exporter import _registration, _schemas
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from enginesmith.export.checking.guards import is_remainder
@@ -170,3 +173,38 @@ def wrapping_complements(was_tested: Callable[[Any], bool]) -> AbstractContextMa
         return difference % other if is_complement and self.node.hint and was_tested(remainder) else difference
 
     return mock.patch.object(torch.SymInt, "__rsub__", subtract)
+
+
+def custom_schema(func: Any, args: Any, kwargs: Any, known: Collection[str]) -> Any:
+    """The schema of an operator outside the `known` namespaces, unless PyTorch can write it with other operators."""
+    if isinstance(func, torch._ops.OpOverloadPacket) and func._qualified_op_name.partition("::")[0] not in known:
+        func = getattr(func, torch._C._jit_resolve_packet(func._qualified_op_name, *args, **kwargs))
+    if not isinstance(func, torch._ops.OpOverload) or func.namespace in known:
+        return None
+    return None if func._can_decompose() or func in torch._decomp.decomposition_table else func._schema
+
+
+def applying_functions_with(call: Callable[[Any, Callable[..., Any], Any], Any]) -> AbstractContextManager[object]:
+    """Route each `autograd.Function` through `call(function, apply, args)`, even one whose `apply` is bound already."""
+    base = torch.autograd.function._SingleLevelFunction
+
+    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+        return call(function, partial(super(base, function).apply, **kwargs), args)
+
+    return mock.patch.object(base, "apply", classmethod(apply))
+
+
+@contextmanager
+def exporter_tables_made_once() -> Iterator[None]:
+    """The exporter parses all its translations for each model, and lists all operators for each namespace."""
+    with (
+        mock.patch.object(_ONNXSCRIPT_APIS, "get_torchlib_ops", _translations),
+        mock.patch.object(_schemas, "op_signature_from_function", _signature_of),
+        mock.patch.object(export_utils, "_materialize_cpp_cia_ops", cache(export_utils._materialize_cpp_cia_ops)),
+    ):
+        yield
+
+
+_ONNXSCRIPT_APIS = vars(_registration)["onnxscript_apis"]
+_translations = cache(_ONNXSCRIPT_APIS.get_torchlib_ops)
+_signature_of = cache(_schemas.op_signature_from_function)

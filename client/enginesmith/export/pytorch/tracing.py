@@ -7,7 +7,7 @@ import logging
 import math
 import traceback
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stderr
 from dataclasses import dataclass
@@ -23,11 +23,13 @@ from enginesmith.export import cleanup, source_lines
 from enginesmith.export.checking.guards import Guard, evaluate
 from enginesmith.export.checking.screening import SCALAR_LIKE
 from enginesmith.export.exported_graph import ExportedGraph
+from enginesmith.export.plugin_nodes import Implementations
 from enginesmith.export.pytorch import export_errors, private, size_arithmetic
 from enginesmith.export.pytorch.departure import GraphNames, first_departure, graph_names
 from enginesmith.export.pytorch.guard_recorder import GuardRecorder
 from enginesmith.export.pytorch.layers import exportable_layers
 from enginesmith.export.pytorch.optimizer import exact_rewrites
+from enginesmith.export.pytorch.plugin_calls import PluginCalls
 from enginesmith.export.pytorch.random_calls import GivenNoise
 from enginesmith.export.pytorch.size_arithmetic import floor_negative_quotients, rounding_guards
 from enginesmith.export.pytorch.symbolic_python import Namespace, symbolic_python
@@ -83,6 +85,7 @@ class FlatModel(torch.nn.Module):
         self.source = source
         self.recorder = recorder
         self.outputs = _OutputNames()
+        self.plugins = PluginCalls()
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         self.recorder.begin(tensors)
@@ -92,7 +95,8 @@ class FlatModel(torch.nn.Module):
         ]
         noise = GivenNoise(given[-count:]) if (count := self.source.noise_count) else nullcontext()
         with (
-            exportable_layers(),
+            self.plugins.tracing_functions(),
+            exportable_layers(self.plugins.call),
             noise,
             private.deciding_with(self.recorder.assume_some_rows),
             private.wrapping_complements(self.recorder.has_tested),
@@ -114,7 +118,7 @@ class TorchTrace(Trace):
         self.node_count = len(program.graph.nodes)
         self.weight_bytes = sum(each.nbytes for each in model.parameters())
         self._volumes = self._count_volumes()
-        self._varying = [volume for volume in self._volumes.values() if volume.free_symbols]
+        self._varying = Counter(volume for volume in self._volumes.values() if volume.free_symbols)
         self._graph_names: GraphNames = {}
         self._roundings = list(rounding_guards(program))
 
@@ -123,6 +127,12 @@ class TorchTrace(Trace):
 
     def empty_tests(self) -> Sequence[source_lines.Step]:
         return list(self._recorder.empty_tests)
+
+    def notices(self) -> list[str]:
+        return list(self._model.plugins.notices)
+
+    def implementations(self, model: ir.Model) -> Implementations:
+        return self._model.plugins.implementations(model)
 
     def freezing(self, symbol: str) -> Guard | None:
         if not self._recorder.is_frozen(symbol):
@@ -133,8 +143,8 @@ class TorchTrace(Trace):
         return next(pinning, about[-1] if about else None)
 
     def tensor_bytes(self, sizes: Sizes) -> list[int]:
-        counts = {volume: float(evaluate(volume, sizes)) for volume in set(self._varying)}
-        return [int(counts[volume]) for volume in self._varying if math.isfinite(counts[volume])]
+        counts = ((float(evaluate(volume, sizes)), times) for volume, times in self._varying.items())
+        return [each for count, times in counts if math.isfinite(count) for each in [int(count)] * times]
 
     def departure(self, graph: ExportedGraph, inputs: Arrays) -> Departure | None:
         sizes = sizes_in(self._names.signature, {name: each.shape for name, each in inputs.items()})
@@ -150,7 +160,7 @@ class TorchTrace(Trace):
     def to_onnx(self, signature: Signature) -> tuple[ir.Model, Signature]:
         floor_negative_quotients(self._program, self._recorder.symbols, signature, self.sizes)
         try:
-            with _quietly(), exact_rewrites():
+            with _quietly(), exact_rewrites(), private.exporter_tables_made_once():
                 converted = torch.onnx.export(
                     self._program,
                     dynamo=True,
@@ -218,7 +228,7 @@ def trace_model(source: Traceable, inputs: Arrays, names: AxisNames) -> TorchTra
     assert failure is not None
     if isinstance(failure, EnginesmithError):
         raise failure
-    raise export_errors.trace_error(failure, names) from failure
+    raise model.plugins.refusal or export_errors.trace_error(failure, names) from failure
 
 
 def export_program(model: FlatModel, inputs: Arrays) -> Any:

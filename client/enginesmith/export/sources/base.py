@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from enginesmith.export.checking.guards import Guard
 from enginesmith.export.exported_graph import ExportedGraph
+from enginesmith.export.plugin_nodes import Implementations
 from enginesmith.export.ranges.axes import AxisNames, Sizes
 from enginesmith.export.ranges.grammar import DynamicDim
 from enginesmith.export.source_lines import Line, Step, where
@@ -19,6 +20,8 @@ from enginesmith_shared.formats.npz import Arrays
 from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.formats.signature import Signature
 
+NO_REFERENCE = "nothing"
+"""The backend of a source whose outputs have at most the right shapes, and are not stored."""
 _CALL_BYTES = 32 << 10
 """Calling an operator takes about as long as touching this many bytes."""
 _CALLS_PER_RUN = 16
@@ -81,6 +84,13 @@ class Trace(ABC):
     def empty_tests(self) -> Sequence[Step]:
         """Where the model asks whether it selected any rows. The graph has only the side on which it did."""
         return ()
+
+    def notices(self) -> list[str]:
+        return []
+
+    def implementations(self, model: ir.Model) -> Implementations:
+        """What computes each plugin node of the graph that `to_onnx` made."""
+        return {}
 
     def freezing(self, symbol: str) -> Guard | None:
         """The guard that made this axis a constant, if one did."""

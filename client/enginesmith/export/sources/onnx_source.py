@@ -11,14 +11,33 @@ import onnx_ir as ir
 from enginesmith.export import cleanup
 from enginesmith.export.checking.comparison import runtime_reason
 from enginesmith.export.exporter import BRANCHES_KEY
+from enginesmith.export.in_memory_session import InMemorySession
+from enginesmith.export.plugin_nodes import (
+    REGISTER,
+    Implementation,
+    Implementations,
+    declare_types,
+    placeholder,
+    pytorch_twin,
+)
 from enginesmith.export.ranges.axes import AxisNames, all_ranges, sizes_in
 from enginesmith.export.ranges.grammar import DynamicDim
 from enginesmith.export.ranges.resolve import draft_signature
-from enginesmith.export.sources.base import CannotRun, Draw, NoValidInputs, Source, SourceOptions, TooLarge, Trace
+from enginesmith.export.sources.base import (
+    NO_REFERENCE,
+    CannotRun,
+    Draw,
+    NoValidInputs,
+    Source,
+    SourceOptions,
+    TooLarge,
+    Trace,
+)
 from enginesmith.export.sources.onnx_axes import free_axes, refuse_baked_sizes, resolve_declared
 from enginesmith.export.sources.onnx_inputs import generated_example
 from enginesmith.export.sources.onnx_noise import draws_of, replace_draws
 from enginesmith_runtime.session import Session
+from enginesmith_shared.analysis.support.custom_nodes import custom_nodes
 from enginesmith_shared.errors import BuildError, CapacityExceededError, ExecutionError, InputError, InvalidValueError
 from enginesmith_shared.formats.graph_signature import (
     declared_shape,
@@ -48,7 +67,8 @@ class OnnxSource(Source):
         self._model = self._file.model
         self._scratch = scratch
         self._stamp = read_stamp(self._model.metadata_props, str(path))
-        self._session: Session | None = None
+        self._session: Session | InMemorySession | None = None
+        self._implementations: dict[str, Implementation] = {}
         self.notices = []
         self.positions = input_names(self._model)
         samples = read_samples(npz, self.positions) if npz else []
@@ -110,7 +130,8 @@ class OnnxSource(Source):
             ) from error
 
     def trace(self, inputs: Arrays, names: AxisNames) -> Trace:
-        return _Graph(self._model, sizes_in(names.signature, {name: each.shape for name, each in inputs.items()}))
+        sizes = sizes_in(names.signature, {name: each.shape for name, each in inputs.items()})
+        return _Graph(self._model, sizes, self._implementations)
 
     def model_id(self) -> str:
         return self._stamp.model_id if self._stamp else self._file.model_id()
@@ -198,10 +219,30 @@ class OnnxSource(Source):
             if any(spec.dtype == "float64" for spec in signature.inputs):
                 signature = self._narrow_unless_runnable(signature, path)
             self._session = Session(signature, "cpu", path)
+            self.backend = self._session.runner.backend
         except ExecutionError as error:
+            if self._open_with_plugins(signature):
+                return
+            self.backend = NO_REFERENCE
             message = f"ONNX Runtime cannot load {self._file.path}, so it has no reference: {runtime_reason(error)}"
-            self.refuse(InputError(message, "export it again with standard operators, or pass --unchecked"))
-        self.backend = self._session.runner.backend if self._session else "nothing"
+            remedy = f"export it again with standard operators, give a plugin's node a shape function with {REGISTER}"
+            self.refuse(InputError(message, f"{remedy}, or pass --unchecked"))
+
+    def _open_with_plugins(self, signature: Signature) -> bool:
+        """Whether it has custom nodes, and each has a twin in PyTorch, or else at least a shape function."""
+        twins = {node: pytorch_twin(node) for node in custom_nodes(self._model)}
+        found = {str(node.outputs[0].name): twin or placeholder(node) for node, twin in twins.items()}
+        if not found or None in found.values() or any(node.graph is not self._model.graph for node in twins):
+            return False
+        self._implementations = {name: each for name, each in found.items() if each}
+        declare_types(self._model, list(twins))
+        self._session = InMemorySession(self._model, signature, self._implementations)
+        self.backend = "ONNX Runtime, with PyTorch for the plugin nodes" if all(twins.values()) else NO_REFERENCE
+        if lacking := sorted({f"torch.ops.{node.domain}.{node.op_type}" for node, twin in twins.items() if not twin}):
+            self.notices.append(
+                f"this program has no {', '.join(lacking)}, so only shapes are checked, and verify has no reference"
+            )
+        return True
 
     def _narrow_unless_runnable(self, signature: Signature, path: Path) -> Signature:
         """Narrow float64 to float32 if the graph does not load as it is.
@@ -218,13 +259,17 @@ class OnnxSource(Source):
 
 
 class _Graph(Trace):
-    def __init__(self, model: ir.Model, sizes: dict[str, int]) -> None:
+    def __init__(self, model: ir.Model, sizes: dict[str, int], implementations: Implementations) -> None:
+        self._implementations = implementations
         self.sizes = sizes
         self.node_count = len(model.graph)
         self.weight_bytes = sum(
             each.const_value.nbytes for each in model.graph.initializers.values() if each.const_value is not None
         )
         self._model = model
+
+    def implementations(self, model: ir.Model) -> Implementations:
+        return self._implementations
 
     def to_onnx(self, signature: Signature) -> tuple[ir.Model, Signature]:
         shapes = {value.name: declared_shape(value) for value in self._model.graph.outputs}

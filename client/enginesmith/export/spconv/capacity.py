@@ -77,6 +77,11 @@ def reached_cells(coords: Array, window: Window, grid: Grid) -> tuple[Array, int
     return cells[first].astype(np.int32), len(cells)
 
 
+def scattered(grid: Grid, count: int) -> Array:
+    """About so many voxels, anywhere in the grid."""
+    return np.unique(np.random.default_rng(0).integers(grid.extents, size=(count, len(grid.extents))), axis=0)
+
+
 def thinned(coords: Array) -> Iterator[Array]:
     """A frame, and then half of it again and again."""
     coords = np.random.default_rng(len(coords)).permutation(coords)

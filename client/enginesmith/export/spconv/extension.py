@@ -110,7 +110,8 @@ class SparseExtension(TorchExtension):
     def notices(self) -> list[str]:
         unused = self._stated_grid and not self._grid_notices
         grids = ["--max-grid does not apply, because no grid is read from the data"] if unused else []
-        return [*self._grid_notices.values(), *grids, *self._sizing.notices()]
+        layers = [notice for each in OPERATORS.values() for notice in each.notices(self._module, self._names)]
+        return [*layers, *self._grid_notices.values(), *grids, *self._sizing.notices()]
 
     def report(self) -> list[str]:
         return self._sizing.report()

@@ -8,11 +8,13 @@ from typing import Any
 import onnx_ir as ir
 import spconv.pytorch as spconv
 import torch
+from spconv.pytorch import ops
 from spconv.pytorch.conv import SparseConvolutionBase
 from spconv.pytorch.pool import SparseAvgPool, SparseGlobalMaxOrAvgPool, SparseMaxPool
+from torch import nn
 
 from enginesmith.export.spconv.eager import Observer
-from enginesmith.export.spconv.layers import DENSE, check_convolution
+from enginesmith.export.spconv.layers import DENSE, LayerNames, check_convolution, replaced
 from enginesmith.export.spconv.tracing import Tracer, batch_of, features_node, is_fixed, sparse_node, sparse_result
 from enginesmith.export.spconv.weights import arrange_weights
 from enginesmith_shared.errors import ExportError
@@ -34,6 +36,10 @@ class SpconvOperator:
 
     def finalize(self, graph: ir.Graph, node: ir.Node, writer: Writer) -> None:
         """Edit the exported node, before any capacity is set. What is written goes in front of it."""
+
+    def notices(self, root: nn.Module, names: LayerNames) -> list[str]:
+        """What the user should know of the model's layers of this kind."""
+        return []
 
 
 class Conv(SpconvOperator):
@@ -125,19 +131,35 @@ class GlobalPool(SpconvOperator):
     """It has no node of its own. A sample with no voxels gives zeros."""
 
     method = (SparseGlobalMaxOrAvgPool, "forward")
+    keeps_one_channel = False
+    """Whether the installed spconv's mean is only the first channel's, as 2.3.8's is. A model was trained with that."""
 
     def run(self, observer: Observer, original: Any, layer: Any, tensor: Any) -> Any:
         observer.visit(observer.names(layer), tensor)
+        if layer.is_mean:
+            voxel = spconv.SparseConvTensor(torch.ones(1, 2), torch.zeros(1, 2, dtype=torch.int32), [1], 1)
+            rows = torch.zeros(1, 1, dtype=torch.int64), torch.ones(1, dtype=torch.int64)
+            with replaced([(ops, "global_pool_rearrange", lambda *_: rows)]):  # which needs a GPU
+                self.keeps_one_channel = original(layer, voxel).ndim == 1
         return self._pool(layer, observer.result(tensor).features, tensor.indices, tensor.batch_size)
 
     def trace(self, tracer: Tracer, original: Any, layer: Any, tensor: Any) -> Any:
         return self._pool(layer, tensor.features, tracer.sites(tensor, tracer.names(layer)).coords, tensor.batch_size)
 
+    def notices(self, root: nn.Module, names: LayerNames) -> list[str]:
+        return [
+            f"{names(layer)} gives only its first channel's mean, in the engine as in the installed spconv; "
+            "for every channel's, take .features.mean(0)"
+            for layer in root.modules()
+            if isinstance(layer, SparseGlobalMaxOrAvgPool) and layer.is_mean and self.keeps_one_channel
+        ]
+
     def _pool(self, layer: Any, features: torch.Tensor, coords: torch.Tensor, batch: Any) -> torch.Tensor:
         inside = (coords[:, 0] == torch.arange(batch)[:, None])[..., None]
         counts = inside.to(features.dtype).sum(1)
-        if layer.is_mean:  # spconv 2.3 keeps only the first channel's mean, and the model was trained with that
-            return (torch.where(inside, features, 0).sum(1) / counts.clamp(min=1))[:, 0]
+        if layer.is_mean:
+            means = torch.where(inside, features, 0).sum(1) / counts.clamp(min=1)
+            return means[:, 0] if self.keeps_one_channel else means
         return torch.where(counts > 0, torch.where(inside, features, -torch.inf).amax(1), 0)
 
 
@@ -152,7 +174,8 @@ class Dense(SpconvOperator):
         sites, channels = tracer.sites(tensor, DENSE), tensor.features.shape[1]
         if not is_fixed(sites.shape):
             raise ExportError(
-                "dense() is called on a grid that is read from the data", "give that tensor a fixed spatial_shape"
+                "dense() is called on a grid that is read from the data",
+                "call it on a new SparseConvTensor of the same features and indices, with a fixed spatial_shape",
             )
         shape = [channels, *sites.grid.shape] if channels_first else [*sites.grid.shape, channels]
         return sparse_node(

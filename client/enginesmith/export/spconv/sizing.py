@@ -9,7 +9,7 @@ from functools import cache
 
 from enginesmith import terminal
 from enginesmith.export.sources.extension import ExtensionOptions
-from enginesmith.export.spconv.capacity import Chain, Counts, concave_bound, reach_of, thinned
+from enginesmith.export.spconv.capacity import Chain, Counts, concave_bound, reach_of, scattered, thinned
 from enginesmith.export.spconv.eager import Visit
 from enginesmith_shared.formats.ranges import MAX_SIZE
 from enginesmith_shared.formats.samples import Sample
@@ -20,6 +20,8 @@ from enginesmith_shared.sparse.loads import Load, height
 _DEFAULT_HEADROOM = 1.25
 _CEILING = 2
 """Times the memory that the hungriest layer needs on the samples."""
+_STRAY_VOXELS = 8192
+"""So many lone voxels, as of snow, fit beside the fullest frame. A small range allows for a quarter of its max."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Sizing:
         self._probes = cache(
             lambda origin: Counts([visit.coords for each, visit in self._visits(origin) if each.probe])
         )
+        self._strays = cache(self._count_strays)
         self._strided: list[tuple[Map, Load, int]] = []
 
     def loads(self, maps: Sequence[Map]) -> list[Load]:
@@ -122,6 +125,7 @@ class Sizing:
             ceiling=ceiling,
             reach=reach_of(chain) if chain else None,
             fixed=self._is_fixed(origin),
+            is_stated=self._options.max_rows is not None,
         )
 
     def _is_fixed(self, origin: Origin) -> bool:
@@ -134,7 +138,9 @@ class Sizing:
             return min(math.ceil(roomy), self._worst_case(level))
         if options.worst_case_capacity:
             return MAX_SIZE
-        return options.max_rows if options.max_rows and level.chain else max(by_memory, options.max_rows or 1)
+        if options.max_rows and level.chain:
+            return options.max_rows
+        return max(by_memory, options.max_rows or 1, most + sum(self._strays(level.origin).rows(level.chain)))
 
     def _worst_case(self, level: Level) -> int:
         size = level.origin.size
@@ -161,6 +167,10 @@ class Sizing:
             for visit in visits
             if visit.layer == origin.layer and origin.shape in (None, visit.grid.shape)
         ]
+
+    def _count_strays(self, origin: Origin) -> Counts:
+        count = min(_STRAY_VOXELS, self._signature.sizes_at("max").get(self._symbol(origin) or "", 0) // 4)
+        return Counts([scattered(visit.grid, count) for _, visit in self._visits(origin)[:1]])
 
     def _count_frames(self, origin: Origin) -> tuple[list[int], Counts]:
         """The user's frames and thinned copies, with the size of the free axis that each stands for.

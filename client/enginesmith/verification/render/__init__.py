@@ -1,1 +1,1 @@
-"""A verify report as text, Markdown, HTML and JUnit XML."""
+"""Reports as text, Markdown, HTML and JUnit XML."""

@@ -2,30 +2,43 @@
 
 from __future__ import annotations
 
-from enginesmith.terminal import plain
-from enginesmith.verification.render import plot
-from enginesmith.verification.render.tables import SHOWN_ROWS, VERDICTS, facts, tables, worst_rel_l2
-from enginesmith.verification.report import VerifyReport
+from collections.abc import Sequence
+from typing import Any
+
+from enginesmith.verification.render.page import Page, render_page
+from enginesmith.verification.render.plot import Mark, Plot, plot
+from enginesmith.verification.render.tables import facts, tables, worst_rel_l2
+from enginesmith.verification.report import SampleResult, VerifyReport
 
 
 def render_html(report: VerifyReport) -> str:
-    import jinja2
-
     errors = [(each, error) for each in report.scored if (error := worst_rel_l2([each])) is not None]
     latencies = [(each, each.latency_ms.p50) for each in report.samples if each.latency_ms]
     whose = " of the graph" if report.graph_check else ""
     plots = [
-        plot.plot("Latency, p50 in ms", latencies),
-        plot.plot(f"Relative L2 error{whose}", errors, limit=report.tolerance.rel_l2, log=True),
+        _against_size("Latency, p50 in ms", latencies),
+        _against_size(f"Relative L2 error{whose}", errors, limit=report.tolerance.rel_l2, log=True),
     ]
-    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
-    page = environment.get_template("report.html.jinja").render(
-        report=report,
-        verdict=VERDICTS[report.outcome],
-        facts=facts(report),
-        tables=tables(report, shown_rows=None),
-        plots=[each for each in plots if each],
-        frame=plot,
-        shown_rows=SHOWN_ROWS,
+    return render_page(
+        Page(
+            report.bundle,
+            report.summary,
+            plots,
+            tables(report, shown_rows=None),
+            report.outcome,
+            facts(report),
+            report.failures,
+            report.notices,
+        )
     )
-    return plain(page)
+
+
+def _against_size(title: str, values: Sequence[tuple[SampleResult, float]], **style: Any) -> Plot | None:
+    """With one free axis, size is that axis; with several, the count of input values."""
+    symbols = list(values[0][0].sizes) if values else []
+    axis = symbols[0] if len(symbols) == 1 else "input values"
+    marks = [
+        Mark(each.sizes.get(axis, each.elements), value, each.label, f"{each.where}: {value:.3g}", each.passed)
+        for each, value in values
+    ]
+    return plot(title, axis, {"": marks}, **style)

@@ -1,21 +1,20 @@
-"""The geometry of a small plot of samples against input size, for the HTML report to draw as SVG."""
+"""The geometry of a small plot, for a page to draw as SVG."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-
-from enginesmith.verification.report import SampleResult
 
 WIDTH, HEIGHT = 480, 250
 LEFT, RIGHT, TOP, BOTTOM = 58, 450, 22, 205
 _LOG_SPREAD = 30
+_LETTER_WIDTH, _LINE_HEIGHT = 6, 12
 
 
 @dataclass(frozen=True)
 class Mark:
-    """A point, or a tick on an axis, in pixels."""
+    """A point, or a tick on an axis. `plot` takes points in the axes' units, and gives them in pixels."""
 
     x: float
     y: float
@@ -28,38 +27,53 @@ class Mark:
 class Plot:
     title: str
     x_label: str
-    points: list[Mark]
+    series: dict[str, list[Mark]]
     x_ticks: list[Mark]
     y_ticks: list[Mark]
     limit: Mark | None
+    joined: bool
 
 
 def plot(
-    title: str, values: Sequence[tuple[SampleResult, float]], *, limit: float | None = None, log: bool = False
+    title: str,
+    x_label: str,
+    series: Mapping[str, Sequence[Mark]],
+    *,
+    limit: float | None = None,
+    log: bool = False,
+    joined: bool = True,
 ) -> Plot | None:
-    """None unless there are two sizes to compare. With one free axis x is its size, else the count of input values."""
-    symbols = list(values[0][0].sizes) if values else []
-    sized = [(s.sizes[symbols[0]] if len(symbols) == 1 else s.elements, value, s) for s, value in values]
-    if len({size for size, _, _ in sized}) < 2:
+    """`joined` points are a line over whole sizes, and need two of those. Others are scattered, and need one point."""
+    drawn = {name: [each for each in marks if math.isfinite(each.y)] for name, marks in series.items()}
+    points = [each for marks in drawn.values() for each in marks]
+    if len({each.x for each in points}) <= joined:
         return None
-    x_ticks, x_of = _axis([size for size, _, _ in sized], LEFT, RIGHT)
-    heights = [value for _, value in values] + ([limit] if limit else [])
-    y_ticks, y_of = (_log_axis if log else _axis)(heights, BOTTOM, TOP)
-    points: list[Mark] = []
-    labelled_x = -math.inf
-    for size, value, sample in sorted(sized, key=lambda each: each[:2]):
-        has_room = x_of(size) - labelled_x > 44
-        labelled_x = x_of(size) if has_room else labelled_x
-        label = sample.label if has_room else ""
-        points.append(Mark(x_of(size), y_of(value), label, f"{sample.where}: {value:.3g}", sample.passed))
+    x_ticks, x_of = _axis([each.x for each in points], LEFT, RIGHT)
+    y_ticks, y_of = (_log_axis if log else _axis)([each.y for each in points] + ([limit] if limit else []), BOTTOM, TOP)
+    labelled: list[Mark] = []
+
+    def in_pixels(point: Mark) -> Mark:
+        mark = Mark(x_of(point.x), y_of(point.y), point.text, point.tip, point.passed)
+        if any(_overlap(mark, other, joined) or mark.text == other.text for other in labelled):
+            return Mark(mark.x, mark.y, "", mark.tip, mark.passed)
+        labelled.append(mark)
+        return mark
+
     return Plot(
         title,
-        symbols[0] if len(symbols) == 1 else "input values",
-        points,
-        [Mark(x_of(tick), BOTTOM, _short(tick)) for tick in x_ticks if tick == int(tick)],
+        x_label,
+        {name: list(map(in_pixels, sorted(marks, key=lambda m: (m.x, m.y)))) for name, marks in drawn.items()},
+        [Mark(x_of(tick), BOTTOM, _short(tick)) for tick in x_ticks if tick == int(tick) or not joined],
         [Mark(LEFT, y_of(tick), f"{tick:.0e}" if log else _short(tick)) for tick in y_ticks],
         Mark(RIGHT, y_of(limit), "tolerance") if limit else None,
+        joined,
     )
+
+
+def _overlap(one: Mark, other: Mark, joined: bool) -> bool:
+    """On a line, one label is enough for each size."""
+    room = _LETTER_WIDTH * (len(one.text) + len(other.text) + 2) / 2
+    return abs(one.x - other.x) < room and (joined or abs(one.y - other.y) < _LINE_HEIGHT)
 
 
 def _axis(values: Sequence[float], start: float, end: float) -> tuple[list[float], Callable[[float], float]]:

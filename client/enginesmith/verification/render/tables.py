@@ -79,7 +79,7 @@ def error_figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.2e}" if value else "0"
 
 
-def _share(value: float | None) -> str:
+def share(value: float | None) -> str:
     """Rounded down, so that 100% means all."""
     return "-" if value is None else f"{math.floor(value * 1e4 + 1e-9) / 100:g}%"
 
@@ -99,7 +99,7 @@ def _accuracy(report: VerifyReport) -> Table:
         result = _result(score.passed) + (f": {score.problem}" if score.problem else remark)
         errors = map(error_figure, (score.max_error, score.rel_l2, score.channel_rel_l2, score.centred_rel_l2))
         is_empty = score.passed and not score.compared and not score.ties
-        return [score.name, *errors, cosine, _share(score.top1), "empty" if is_empty else result]
+        return [score.name, *errors, cosine, share(score.top1), "empty" if is_empty else result]
 
     first, note = report.scored[0], None
     if report.graph_check:
@@ -137,7 +137,7 @@ def _range(report: VerifyReport) -> Table:
             sample.title,
             describe_sizes(sample.sizes) or "fixed",
             error_figure(worst_rel_l2([sample])),
-            _share(min((score.top1 for score in sample.outputs if score.top1 is not None), default=None)),
+            share(min((score.top1 for score in sample.outputs if score.top1 is not None), default=None)),
             milliseconds(latency.p50 if latency else None),
             milliseconds(latency.p99 if latency else None),
             f"{gain:.1f}x" if gain else "-",
@@ -164,13 +164,15 @@ def _gates(report: VerifyReport) -> Table:
 
 def _layers(report: VerifyReport, shown: int | None) -> Table:
     rows = [[layer.name, layer.type, milliseconds(layer.ms), f"{layer.percent:.1f}%"] for layer in report.layers]
-    return Table("Layers, slowest first", ["Layer", "Type", "ms", "Share"], rows[:shown], (2, 3), _more(rows, shown))
+    return Table(
+        "Layers, slowest first", ["Layer", "Type", "ms", "Share"], rows[:shown], (2, 3), more_rows(rows, shown)
+    )
 
 
 def _kept_nodes(report: VerifyReport, shown: int | None) -> Table:
     rows = [[node.name, node.op_type, node.reason] for node in report.precision_report.kept_fp32]
-    return Table("Nodes kept in fp32", ["Node", "Type", "Reason"], rows[:shown], (), _more(rows, shown))
+    return Table("Nodes kept in fp32", ["Node", "Type", "Reason"], rows[:shown], (), more_rows(rows, shown))
 
 
-def _more(rows: Sequence[object], shown: int | None) -> str | None:
+def more_rows(rows: Sequence[object], shown: int | None) -> str | None:
     return f"{len(rows) - shown} more are in the JSON and HTML reports." if shown and len(rows) > shown else None

@@ -41,6 +41,9 @@ struct Options {
     std::string onnxRuntimeLibrary;
     // Hears of an engine that was built on another model of GPU. Without it, that goes to standard error.
     std::function<void(const std::string&)> onWarning{};
+    // The files of the plugin libraries that the engine was compiled with. They are native code, so only these are
+    // ever loaded, and only if their hashes are those in the manifest.
+    std::vector<std::string> plugins{};
 };
 
 class Session;

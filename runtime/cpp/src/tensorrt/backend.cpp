@@ -14,6 +14,7 @@
 #include "compatibility.h"
 #include "context.h"
 #include "logger.h"
+#include "plugins.h"
 
 namespace enginesmith {
 namespace {
@@ -55,17 +56,20 @@ bool isAligned(const void* address) { return reinterpret_cast<std::uintptr_t>(ad
 class TensorRt final : public Backend {
 public:
     // `primary` is current.
-    TensorRt(const Signature& signature, int gpu, std::shared_ptr<Context> primary, const std::vector<char>& plan)
-        : gpu_(gpu), visibleInputs_(signature.inputs.size()), primary_(std::move(primary)), runtime_(startRuntime()) {
+    TensorRt(const Manifest& manifest, const Options& options, std::shared_ptr<Context> primary, const Unpack& unpack)
+        : gpu_(options.gpu),
+          visibleInputs_(manifest.signature.inputs.size()),
+          primary_(std::move(primary)),
+          runtime_(startRuntime()) {
 #ifndef TRT_MAJOR_RTX
         // TensorRT does RoiAlign and accumulating scatters with plug-ins of its own.
         require(initLibNvInferPlugins(static_cast<trt::ILogger*>(&Logger::shared()), ""), "register its plug-ins");
 #endif
-        engine_.reset(runtime_->deserializeCudaEngine(plan.data(), plan.size()));
-        require(engine_ != nullptr, "load the engine");
+        loadPlugins(manifest.builtBy.pluginLibraries, options.plugins);
+        loadEngine(manifest.builtBy, readFile(unpack()));
         context_.reset(engine_->createExecutionContext());
         require(context_ != nullptr, "create an execution context");
-        findBindings(signature);
+        findBindings(manifest.signature);
     }
 
     ~TensorRt() override {
@@ -105,6 +109,27 @@ public:
     }
 
 private:
+    void loadEngine(const BuiltBy& builtBy, const std::vector<char>& plan) {
+#ifndef TRT_MAJOR_RTX
+        if (builtBy.versionCompatible) runtime_->setEngineHostCodeAllowed(true);
+        if (const auto core = builtBy.dlaCore) {
+            const std::int32_t count = runtime_->getNbDLACores();
+            if (*core >= count) {
+                fail(ERROR_INCOMPATIBLE_ENGINE,
+                     concat("the engine needs DLA core ", *core, ", and this machine has ", count, " DLA cores"),
+                     "compile it without --dla-core, or with a core that is here");
+            }
+            runtime_->setDLACore(*core);
+        }
+#endif
+        engine_.reset(runtime_->deserializeCudaEngine(plan.data(), plan.size()));
+        require(engine_ != nullptr, "load the engine");
+        if (builtBy.weightStreaming && engine_->getStreamableWeightsSize() > 0) {
+            require(engine_->setWeightStreamingBudgetV2(engine_->getWeightStreamingAutomaticBudget()),
+                    "stream the weights");
+        }
+    }
+
     // The engine may list its tensors in another order, drop an input that it does not use, or have more outputs.
     void findBindings(const Signature& signature) {
         for (std::int32_t index = 0; index < engine_->getNbIOTensors(); ++index) {
@@ -264,7 +289,7 @@ std::unique_ptr<Backend> loadTensorRt(const Manifest& manifest, const Options& o
     warnOfAnotherModel(manifest.builtBy, options);
     const auto primary = std::make_shared<Context>(options.gpu);
     const Context::Scope scope(*primary);
-    return std::make_unique<TensorRt>(manifest.signature, options.gpu, primary, readFile(unpack()));
+    return std::make_unique<TensorRt>(manifest, options, primary, unpack);
 }
 
 }  // namespace enginesmith

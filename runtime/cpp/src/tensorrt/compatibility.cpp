@@ -2,6 +2,8 @@
 
 #include <sys/utsname.h>
 
+#include <array>
+#include <cstdio>
 #include <iostream>
 
 #include "device.h"
@@ -26,17 +28,27 @@ void requirePlatform(const BuiltBy& builtBy) {
     }
 }
 
-// `found` has three parts. A fourth in the manifest, the build number, does not matter.
+// A fourth part, the build number, does not matter.
+std::array<int, 3> releaseOf(const std::string& version) {
+    std::array<int, 3> parts{};
+    std::sscanf(version.c_str(), "%9d.%9d.%9d", &parts[0], &parts[1], &parts[2]);
+    return parts;
+}
+
 void requireRelease(const BuiltBy& builtBy, const std::string& found) {
-    if ((builtBy.version + ".").rfind(found + ".", 0) == 0) return;
+    const auto built = releaseOf(builtBy.version), here = releaseOf(found);
+    if (built == here || (builtBy.versionCompatible && built < here && here[0] <= built[0] + 1)) return;
+    const char* later = builtBy.versionCompatible ? " or later, up to the next major release" : "";
     const std::string product = builtBy.backend == "rtx" ? "TensorRT for RTX " : "TensorRT ";
-    mismatch("TensorRT version", product + builtBy.version, product + found,
+    mismatch("TensorRT version", product + builtBy.version + later, product + found,
              concat("install ", product, builtBy.version, ", or compile it on a worker that has ", found));
 }
 
 void requireGpu(const BuiltBy& builtBy, int gpu) {
     const std::vector<std::int64_t>& capabilities = builtBy.computeCapabilities;
-    const std::string wanted = capabilities.empty() ? "an NVIDIA GPU" : "sm_" + join(capabilities, ", sm_");
+    const bool orLater = builtBy.hardwareCompatible && !capabilities.empty();
+    const std::string listed = capabilities.empty() ? "an NVIDIA GPU" : "sm_" + join(capabilities, ", sm_");
+    const std::string wanted = orLater ? concat("sm_", capabilities[0], " or later") : listed;
     int count = 0;
     const cudaError_t error = cudaGetDeviceCount(&count);
     if (error != cudaSuccess || count == 0) {
@@ -52,6 +64,7 @@ void requireGpu(const BuiltBy& builtBy, int gpu) {
         return value;
     };
     const int sm = 10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
+    if (orLater && sm > capabilities[0]) return;
     if (!capabilities.empty() && std::find(capabilities.begin(), capabilities.end(), sm) == capabilities.end()) {
         mismatch("GPU", wanted, concat("sm_", sm), concat("compile it with --arch-spec sm_", sm));
     }
@@ -66,7 +79,7 @@ void requireCanRun(const BuiltBy& builtBy, const std::string& tensorRtVersion, i
 }
 
 void warnOfAnotherModel(const BuiltBy& builtBy, const Options& options) {
-    if (builtBy.device.empty()) return;
+    if (builtBy.device.empty() || builtBy.hardwareCompatible) return;
     cudaDeviceProp gpu{};
     checkCuda(cudaGetDeviceProperties(&gpu, options.gpu), "cudaGetDeviceProperties");
     // As the worker names it. CUDA calls every Jetson of a family by one name, and release 0.1 recorded only that.

@@ -1,7 +1,9 @@
 // The frame around the views: addresses, the theme, signing in, and the outage banner.
 
-import { connection, token } from "./api.js";
-import { card, empty, h } from "./dom.js";
+import { connection, get, poll, token } from "./api.js";
+import { compareView } from "./compare.js";
+import { clearMessage } from "./controls.js";
+import { card, empty, h, loading } from "./dom.js";
 import { refreshTimes } from "./format.js";
 import { jobView } from "./job.js";
 import { jobsView } from "./jobs.js";
@@ -9,15 +11,16 @@ import { overviewView } from "./overview.js";
 
 const THEME_KEY = "enginesmith.theme";
 const main = document.querySelector("main");
-const [outage, signOut, themeButton] = ["outage", "sign-out", "theme"].map((id) => document.getElementById(id));
+const [outage, who, signOut, themeButton] = ["outage", "who", "sign-out", "theme"].map((id) => document.getElementById(id));
 let current = new AbortController();
 
 /** Stop the view that is showing, and give the next one the signal that will stop it in turn. */
 function open(title, section) {
   current.abort();
+  clearMessage();
   current = new AbortController();
   document.title = `${title} · Enginesmith`;
-  signOut.hidden = !token.get();
+  who.hidden = signOut.hidden = !token.get();
   for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.dataset.view === section ? "page" : null;
   return current.signal;
 }
@@ -28,13 +31,33 @@ function refused(error) {
   main.replaceChildren(card(null, empty(title, error.message, h("br"), h("a", { href: "#/jobs" }, "See all jobs"))));
 }
 
+function viewAt(address, caller) {
+  const [section, ...ids] = address.pathname.split("/").slice(1).filter(Boolean).map(unescaped);
+  if (section === "jobs" && ids.length) return jobView(ids[0], caller, open("Job", "jobs"), refused);
+  if (section === "jobs") return jobsView(address.searchParams, caller, open("Jobs", "jobs"), refused);
+  if (section === "compare" && ids.length === 2) return compareView(ids, open("Comparison", "jobs"), refused);
+  if (!section) return overviewView(caller, open("Overview", "overview"), refused);
+}
+
+function unescaped(part) {
+  try {
+    return decodeURIComponent(part);
+  } catch {
+    return part;
+  }
+}
+
+/** The caller's role decides which buttons a view has, so it is asked for first. */
 function route() {
-  const address = new URL(location.hash.slice(1), location.origin);
-  const [section, id] = address.pathname.split("/").slice(1);
-  if (section === "jobs" && id) main.replaceChildren(...jobView(id, open("Job", "jobs"), refused));
-  else if (section === "jobs") main.replaceChildren(...jobsView(address.searchParams, open("Jobs", "jobs"), refused));
-  else if (!section) main.replaceChildren(...overviewView(open("Overview", "overview"), refused));
-  else refused({ status: 404, message: "There is no page at this address." });
+  const signal = open("Loading");
+  main.replaceChildren(loading());
+  poll(signal, async () => {
+    const caller = await get("caller", { signal });
+    who.textContent = caller.name;
+    const view = viewAt(new URL(`${location.origin}/${location.hash.replace(/^#\/*/, "")}`), caller);
+    if (view) main.replaceChildren(...view);
+    else refused({ status: 404, message: "There is no page at this address." });
+  }, refused);
 }
 
 function askForToken() {
@@ -54,7 +77,7 @@ function askForToken() {
       h("code", {}, "enginesmith token create"), ". It is kept in this tab only."),
     h("label", { for: "token" }, "Token"),
     field,
-    wasRefused && h("p", { class: "problem", role: "alert" }, "That token was refused. It may have been revoked."),
+    wasRefused && h("p", { class: "problem", role: "alert" }, "That token was refused. It may have expired or been revoked."),
     h("button", { class: "primary" }, "Sign in"));
   main.replaceChildren(form);
   field.focus();

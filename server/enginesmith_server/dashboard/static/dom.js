@@ -1,8 +1,10 @@
 // Building and updating elements. Strings always become text nodes, so users' text is never read as HTML.
 
+const OWN_STATE = ["open", "aria-busy"]; // attributes that the user's actions set, and an update leaves alone
+
 function build(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
-    if (typeof value === "function") element.addEventListener(name.slice(2), value);
+    if (typeof value === "function") element[name] = value;
     else if (value != null && value !== false) element.setAttribute(name, value === true ? "" : value);
   }
   element.append(...present(children));
@@ -16,17 +18,38 @@ export const h = (tag, attributes = {}, ...children) => build(document.createEle
 export const svg = (tag, attributes = {}, ...children) =>
   build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-/** Replace an element's content if it changed, keeping the keyboard's focus on the same link or button. */
+const identity = (node) => `${node.nodeName} ${node.getAttribute?.("href") ?? node.dataset?.key}`;
+
+/** Make `element`'s children like those of `next`, keeping the nodes that stay, so that no click or selection is lost. */
+function patchChildren(element, next) {
+  const [old, wanted] = [[...element.childNodes], [...next.childNodes]];
+  old.slice(wanted.length).forEach((node) => node.remove());
+  wanted.forEach((node, index) => {
+    const kept = old[index];
+    if (!kept) element.append(node);
+    else if (identity(kept) !== identity(node)) kept.replaceWith(node);
+    else if (kept instanceof Element) patch(kept, node);
+    else if (kept.data !== node.data) kept.data = node.data;
+  });
+}
+
+function patch(element, next) {
+  for (const name of element.getAttributeNames()) {
+    if (!next.hasAttribute(name) && !OWN_STATE.includes(name)) element.removeAttribute(name);
+  }
+  for (const { name, value } of next.attributes) if (element.getAttribute(name) !== value) element.setAttribute(name, value);
+  element.onclick = next.onclick;
+  patchChildren(element, next);
+}
+
+/** Update an element's content, keeping the keyboard's focus on the same link or button. */
 export function show(element, ...children) {
-  const next = h("div", {}, children);
-  if (next.innerHTML === element.innerHTML) return;
   const controls = () => [...element.querySelectorAll("a, button")];
-  const identity = (control) => control.getAttribute("href") ?? control.textContent;
   const focused = controls().find((control) => control === document.activeElement);
-  const scrolled = element.querySelector(".scroll")?.scrollLeft;
-  element.replaceChildren(...next.childNodes);
-  if (scrolled) element.querySelector(".scroll")?.scrollTo(scrolled, 0);
-  if (focused) controls().find((control) => identity(control) === identity(focused))?.focus({ preventScroll: true });
+  patchChildren(element, h("div", {}, children));
+  if (focused && !focused.isConnected) {
+    controls().find((control) => identity(control) === identity(focused))?.focus({ preventScroll: true });
+  }
 }
 
 export const loading = () => h("div", { class: "loading", role: "status", "aria-label": "Loading" }, h("i"), h("i"));
@@ -47,3 +70,12 @@ export function table(columns, rows) {
   const grid = h("table", {}, h("thead", {}, h("tr", {}, headings)), h("tbody", {}, rows.map(line)));
   return h("div", { class: "scroll" }, grid);
 }
+
+/** Named values; those that are null are left out. */
+export const facts = (values) => h("dl", { class: "facts" }, Object.entries(values).filter(([, value]) => value != null)
+  .map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))));
+
+/** A box that stands out. Its tone is `failed`, or `queued` for a warning. */
+export const callout = (tone, title, ...content) => h("div", { class: `problem ${tone}` }, h("strong", {}, title), content);
+
+export const capitalised = (text) => text.replace(/^./, (first) => first.toUpperCase());

@@ -1,5 +1,6 @@
 // Times, sizes and counts as people read them.
 
+import { now } from "./api.js";
 import { h } from "./dom.js";
 
 export function duration(seconds) {
@@ -10,18 +11,31 @@ export function duration(seconds) {
   return `${Math.floor(seconds / 3600)} h ${Math.floor((seconds % 3600) / 60)} min`;
 }
 
-export const between = (start, end) => (start && end ? duration((new Date(end) - new Date(start)) / 1000) : null);
+const since = (moment) => (now() - new Date(moment)) / 1000;
+
+export const waited = (job) =>
+  job.cached && !job.started_at ? null : duration(job.waited_seconds + (job.state === "queued" ? since(job.state_since) : 0));
+
+export function runTime(job) {
+  if (job.state === "running") return duration(since(job.state_since));
+  return job.cached ? "cached" : duration(job.build_seconds);
+}
+
+export const precisionOf = (job) => job.exact_precision ?? job.precision;
 
 function elapsed(moment) {
-  const seconds = (Date.now() - new Date(moment)) / 1000;
+  const seconds = since(moment);
   for (const [size, unit] of [[86400, "d"], [3600, "h"], [60, "min"], [1, "s"]]) {
     if (seconds >= Math.max(size, 5)) return `${Math.floor(seconds / size)} ${unit} ago`;
   }
   return "just now";
 }
 
-export const ago = (moment) =>
-  h("time", { datetime: moment, class: "ago", title: new Date(moment).toLocaleString() }, elapsed(moment));
+const DATE = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
+
+export const date = (moment) => h("time", { datetime: moment }, DATE.format(new Date(moment)));
+
+export const ago = (moment) => [h("time", { datetime: moment, class: "ago" }, elapsed(moment)), h("small", {}, date(moment))];
 
 export function refreshTimes() {
   for (const time of document.querySelectorAll("time.ago")) time.textContent = elapsed(time.dateTime);
@@ -33,6 +47,20 @@ export function bytes(count) {
   return `${(count / 1024 ** power).toFixed(power ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
-export const milliseconds = (value) => value.toFixed(value >= 1000 ? 0 : value >= 1 ? 2 : 4);
+export const milliseconds = (value) => value?.toFixed(Math.abs(value) >= 1000 ? 0 : Math.abs(value) >= 1 ? 2 : 4);
 
 export const count = (number) => number.toLocaleString("en");
+
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+export const percent = (share) => `${Math.round(100 * share)}%`;
+
+export const shapes = (byInput) => Object.entries(byInput).map(([name, shape]) => `${name} ${shape.join("×") || "scalar"}`).join(", ");
+
+/** An option's value, which may be any JSON. */
+export function setting(value) {
+  if (value == null || value.length === 0) return "none";
+  if (typeof value === "boolean") return value ? "on" : "off";
+  if (Array.isArray(value)) return value.map(setting).join(", ");
+  return typeof value === "object" ? JSON.stringify(value) : String(value);
+}

@@ -1,96 +1,126 @@
-// One job, followed live: its state, timeline and log, and what can be done with it.
+// One job, followed live: its state, timeline, options and log.
 
-import { WAIT_SECONDS, get, poll, post, resource } from "./api.js";
-import { badge, card, h, loading, show, slot } from "./dom.js";
-import { between, bytes } from "./format.js";
-import { rangesCard, resultCards } from "./results.js";
+import { bundleLink, isFinished, jobButtons } from "./actions.js";
+import { get, jobPath, poll, resource } from "./api.js";
+import { callout, capitalised, card, empty, facts, h, loading, show, slot } from "./dom.js";
+import { bytes, date, duration, precisionOf, runTime, setting, waited } from "./format.js";
+import { stateBadges } from "./jobs.js";
+import { rangesCard } from "./ranges.js";
+import { failedRuns, failureCallouts, resultCards } from "./results.js";
 
-const PAUSE_MS = 100;
+const [LIVE_MS, FINISHED_MS] = [700, 5000];
 const KEPT_LOG_CHUNKS = 2000;
-const isFinished = (job) => !["queued", "running"].includes(job.state);
 
-function actions(job, path, problem) {
-  const button = (text, kind, act) => h("button", {
-    class: kind,
-    onclick: async ({ currentTarget }) => {
-      if (currentTarget.ariaDisabled) return;
-      currentTarget.ariaDisabled = "true";
-      show(problem);
-      await act().catch((error) => show(problem, h("p", { class: "problem", role: "alert" }, error.message)));
-      currentTarget.ariaDisabled = null;
-    },
-  }, text);
-  const download = async () => h("a", { href: (await get(`${path}/artifact-link`)).url, download: true }).click();
-  const retry = async () => (location.hash = `#/jobs/${encodeURIComponent((await post(`${path}/retry`)).id)}`);
-  if (!isFinished(job)) return button("Cancel", "danger", () => post(`${path}/cancel`));
-  if (job.state !== "succeeded") return button("Retry", "primary", retry);
-  return button(["Download", job.artifact && ` (${bytes(job.artifact.size)})`], "primary", download);
-}
-
-function heading(job, buttons) {
-  const facts = Object.entries({
+function summary(job) {
+  const link = (id) => id && h("a", { href: `#/${jobPath(id)}` }, h("code", {}, id));
+  return facts({
+    Kind: job.kind === "build" ? null : job.kind,
+    Owner: job.owner && h("a", { href: `#/jobs?${new URLSearchParams({ owner: job.owner })}` }, job.owner),
     Target: job.target,
-    Precision: job.precision,
+    Precision: precisionOf(job),
     Worker: job.worker,
     Device: job.device,
     Attempts: job.attempts,
     Priority: job.priority,
-    Waited: job.cached ? null : between(job.created_at, job.started_at),
-    "Build time": job.cached ? "cached" : between(job.started_at, job.finished_at),
+    Timeout: duration(job.timeout_seconds),
+    Waited: waited(job),
+    [job.kind === "build" ? "Build time" : "Run time"]: runTime(job),
+    "Pinned by": job.pinned_by,
+    "Retry of": link(job.retry_of),
+    "Retried as": link(job.retried_as),
     Id: h("code", {}, job.id),
-  }).filter(([, value]) => value != null);
-  const stage = job.state === "running" && job.stage && h("span", { class: "muted" }, job.stage);
+  });
+}
+
+function callouts(job, waiting, hasBundle) {
+  const paragraph = (text) => text && h("p", {}, capitalised(text));
+  const cause = job.purged_by ? `${job.purged_by} purged it` : "It has expired, or was damaged";
   return [
-    h("div", { class: "title" }, h("h1", {}, job.name), h("div", { class: "state" }, badge(job.state), stage), buttons),
-    h("dl", { class: "facts" }, facts.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value)))),
-    job.error && job.state === "failed" && h("div", { class: "problem" },
-      h("strong", {}, job.error.code), h("pre", {}, job.error.message), job.error.hint && h("p", {}, job.error.hint)),
+    waiting?.reason && callout("queued", "Why it waits", paragraph(waiting.message), paragraph(waiting.hint)),
+    job.state === "failed" && job.error && callout("failed", job.error.code, h("pre", {}, job.error.message), paragraph(job.error.hint)),
+    job.state === "succeeded" && !hasBundle && callout("queued", "The bundle is gone", h("p", {}, `${cause}. A retry builds it again.`)),
   ];
 }
 
 function timeline(job) {
   const entry = (event) => h("li", { class: event.kind },
+    date(event.at),
     h("strong", {}, event.kind),
-    h("time", { datetime: event.at, title: new Date(event.at).toLocaleString() }, new Date(event.at).toLocaleTimeString()),
-    event.detail && h("small", { class: "cause" }, event.detail));
+    event.actor && h("span", { class: "muted" }, ` by ${event.actor}`),
+    event.detail && h("small", {}, event.detail));
   return h("ol", { class: "timeline" }, job.events.map(entry));
+}
+
+/** Those that were given, and once there is a manifest, the rest too. */
+function options(job, manifest) {
+  const named = (values) => facts(Object.fromEntries(values.map(([name, value]) =>
+    [name, name === "workspace" && value ? bytes(value) : setting(value)])));
+  const given = Object.entries(job.options);
+  const rest = Object.entries(manifest?.options ?? {}).filter(([name]) => !(name in job.options || ["target", "precision"].includes(name)));
+  return [
+    given.length ? named(given) : empty("None given", "Every option is at its default."),
+    rest.length > 0 && h("details", {}, h("summary", {}, "The bundle's other options"), named(rest)),
+  ];
 }
 
 function liveLog(path, signal, refused) {
   const log = h("pre", { class: "log", role: "log", "aria-label": "Log", tabindex: 0, "data-empty": "Waiting for output…" });
   let after = 0;
-  poll(signal, PAUSE_MS, async () => {
-    const page = await get(`${path}/logs`, { query: { after, wait: WAIT_SECONDS }, signal });
+  poll(signal, async () => {
+    const page = await get(`${path}/logs`, { query: { after }, signal });
     const following = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
     if (page.lines.length) log.append(`${page.lines.join("\n")}\n`);
     if (log.childNodes.length > KEPT_LOG_CHUNKS) log.firstChild.remove();
     if (following) log.scrollTop = log.scrollHeight;
-    if (page.finished) log.dataset.empty = "This job has no log.";
     after = page.next;
-    return !page.finished;
+    if (!page.finished) return page.lines.length ? LIVE_MS / 5 : LIVE_MS;
+    log.dataset.empty = "This job has no log.";
   }, refused);
   return log;
 }
 
-export function jobView(id, signal, refused) {
-  const path = `jobs/${id}`;
-  const top = h("div", { class: "stack" }, loading());
-  const [events, problem, ranges, results] = [slot(), h("div"), slot(), h("div", { class: "stack" })];
-  const changes = resource(path, signal, { wait: WAIT_SECONDS });
-  poll(signal, PAUSE_MS, async () => {
-    const job = await changes();
+export function jobView(id, caller, signal, refused) {
+  const path = jobPath(id);
+  const [top, results] = [h("div", { class: "stack" }, loading()), h("div", { class: "stack" })];
+  const [events, ranges, given] = [slot(), slot(), slot()];
+  const current = resource(path, signal);
+  const buttons = jobButtons(id, caller, refresh);
+  let report;
+
+  async function refresh() {
+    const job = await current();
+    const succeeded = job.state === "succeeded";
+    const [waiting, hasBundle] = await Promise.all([
+      job.state === "queued" ? get(`${path}/waiting`, { signal }) : null,
+      // If the store cannot be asked, Download is offered, and says what is wrong.
+      succeeded && bundleLink(job, signal).then(Boolean, () => true),
+    ]);
+    if (succeeded) report ??= await get(`${path}/report`, { signal });
+    if (signal.aborted) return;
+    const failures = report ? failedRuns(report) : [];
+    const stage = job.state === "running" && job.stage && h("span", { class: "muted" }, job.stage);
     document.title = `${job.name}: ${job.state} · Enginesmith`;
-    show(top, heading(job, actions(job, path, problem)));
+    show(top,
+      h("div", { class: "title" },
+        h("h1", {}, job.name),
+        h("div", { class: "state" }, stateBadges(job, failures.length > 0), stage),
+        h("div", { class: "actions" }, buttons(job, hasBundle))),
+      summary(job),
+      callouts(job, waiting, hasBundle),
+      report && failureCallouts(report));
     show(events, timeline(job));
-    show(ranges, rangesCard(job));
-    if (job.state === "succeeded") show(results, resultCards(job, await get(`${path}/report`, { signal })));
-    return !isFinished(job);
-  }, refused);
+    show(ranges, rangesCard(job, report?.manifest.profiles ?? job.profiles, failures));
+    show(given, options(job, report?.manifest));
+    show(results, resultCards(job, report));
+    return isFinished(job) ? FINISHED_MS : LIVE_MS;
+  }
+
+  poll(signal, refresh, refused);
   return [
     top,
-    problem,
     h("div", { class: "columns" }, card("Timeline", events), card("Input ranges", ranges)),
     results,
+    card("Build options", given),
     card("Log", liveLog(path, signal, refused)),
   ];
 }

@@ -1,48 +1,84 @@
 // The list of jobs. Its filters and its page are part of the address.
 
-import { poll, resource } from "./api.js";
+import { isFinished, maySubmit } from "./actions.js";
+import { get, jobPath, poll, post, resource } from "./api.js";
+import { button, confirmed, say } from "./controls.js";
 import { badge, card, empty, h, show, slot, table } from "./dom.js";
-import { ago, between } from "./format.js";
+import { ago, plural, precisionOf, runTime } from "./format.js";
 
 const PAGE_SIZE = 25;
-const REFRESH_MS = 2000;
+const [REFRESH_MS, FILTERS_MS] = [2000, 15000];
 const TYPING_PAUSE_MS = 250;
 const STATES = ["queued", "running", "succeeded", "failed", "cancelled"];
 
-export const jobLink = (job) => h("a", { href: `#/jobs/${encodeURIComponent(job.id)}`, title: job.name }, job.name);
+export const jobLink = (job) => h("a", { href: `#/${jobPath(job.id)}` }, job.name);
 
 export const noJobsYet = () => empty("No jobs yet", "Submit one with ",
-  h("code", {}, `enginesmith compile --server ${location.origin}`), ".");
+  h("code", {}, `enginesmith compile --server ${new URL(".", location).href.slice(0, -1)}`), ".");
 
-export const jobTable = (jobs) => table([
-  ["Job", jobLink, "name"],
-  ["State", (job) => badge(job.state)],
-  ["Target", (job) => job.target, "nowrap"],
-  ["Precision", (job) => job.precision, "wide"],
-  ["Worker", (job) => job.worker, "wide"],
-  ["Build time", (job) => (job.cached ? "cached" : between(job.started_at, job.finished_at)), "number wide"],
-  ["Submitted", (job) => ago(job.created_at), "number wide"],
-], jobs);
+/** A job with samples that failed is not green. */
+export const stateBadges = (job, samplesFailed = job.samples_failed) =>
+  samplesFailed ? [badge(job.state, "queued"), " ", badge("samples failed", "failed")] : badge(job.state);
+
+export function jobTable(jobs, link = jobLink) {
+  const marks = (job) => [job.kind !== "build" && job.kind, job.retry_of && "retry", job.pinned_by && "pinned", job.purged_by && "purged"];
+  return table([
+    ["Job", (job) => [link(job), h("small", {}, marks(job).filter(Boolean).join(", "))], "name"],
+    ["State", (job) => stateBadges(job)],
+    ["Owner", (job) => job.owner, "wide"],
+    ["Target", (job) => job.target, "nowrap"],
+    ["Precision", precisionOf, "wide"],
+    ["Worker", (job) => job.worker, "wide"],
+    ["Build time", runTime, "number wide"],
+    ["Submitted", (job) => ago(job.created_at), "number wide"],
+  ], jobs);
+}
 
 const addressOf = (query) => `#/jobs?${new URLSearchParams(Object.entries(query).filter(([, value]) => value))}`;
 
-function pager(filters, cursor, next) {
-  const link = (text, href) => href && h("a", { class: "button", href }, text);
-  return (cursor || next) && h("nav", { class: "pager", "aria-label": "Pages" },
-    link("Newest", cursor && addressOf(filters)),
-    link("Older", next && addressOf({ ...filters, cursor: next })));
+function pager(view, { next_cursor: older, previous_cursor: newer }) {
+  const link = (text, cursor) => cursor != null && h("a", { class: "button", href: addressOf({ ...view, cursor }) }, text);
+  return (older ?? newer) != null && h("nav", { class: "pager", "aria-label": "Pages" },
+    Boolean(newer) && link("Newest", ""), link("Newer", newer), link("Older", older));
 }
 
-export function jobsView(parameters, signal, refused) {
-  const results = slot();
-  const options = (values, chosen) => values.map((value) => h("option", { selected: value === chosen }, value));
-  const select = (label, any, values, chosen) =>
-    h("select", { "aria-label": label }, h("option", { value: "" }, any), options(values, chosen));
+/** With no owner chosen, an admin cancels everyone's jobs, and anyone else their own. */
+function cancelButton({ q, state, target, owner }, jobs, caller) {
+  const everyone = !owner && caller.role === "admin";
+  const whose = owner || caller.name;
+  const mayCancel = maySubmit(caller) && (caller.role === "admin" || whose === caller.name);
+  const cancel = async () => {
+    const which = [
+      `Cancel every ${state || "queued and running"} job of ${everyone ? "every owner" : whose}`,
+      target && ` for ${target}`, q && ` that matches “${q}”`, ", on every page of this list?",
+    ];
+    if (!await confirmed(which.join(""), "Cancel these jobs")) return;
+    const filters = Object.fromEntries(Object.entries({ q, state, target, owner }).filter(([, value]) => value));
+    say("succeeded", `Cancelled ${plural((await post("jobs/cancel", { ...filters, all_owners: everyone })).cancelled, "job")}.`);
+  };
+  return mayCancel && jobs.some((job) => !isFinished(job) && (everyone || job.owner === whose))
+    && button("Cancel all…", cancel, { kind: "danger" });
+}
+
+export function jobsView(parameters, caller, signal, refused) {
+  const [results, actions] = [slot(), h("div", { class: "actions" })];
+  const compare = parameters.get("compare");
+  const offer = (menu, values) => menu.append(...values.filter((value) => ![...menu.options].some((each) => each.value === value))
+    .map((value) => h("option", { value }, value)));
+  const menu = (label, values) => {
+    const name = label.toLowerCase();
+    const element = h("select", { "aria-label": label }, h("option", { value: "" }, `Any ${name}`));
+    offer(element, values ?? parameters.getAll(name));
+    element.value = parameters.get(name) ?? "";
+    return element;
+  };
   const search = h("input", {
     type: "search", "aria-label": "Search", placeholder: "Search by name or id", maxlength: 200, value: parameters.get("q"),
   });
-  const state = select("State", "Any state", STATES, parameters.get("state"));
-  const target = select("Target", "Any target", parameters.getAll("target"), parameters.get("target"));
+  const [state, target, owner] = [menu("State", STATES), menu("Target"), menu("Owner")];
+  const comparisonLink = (job) => job.state === "succeeded" && job.id !== compare
+    ? h("a", { href: `#/compare/${encodeURIComponent(compare)}/${encodeURIComponent(job.id)}` }, job.name)
+    : job.name;
   let listing, typing;
 
   function list(cursor) {
@@ -50,30 +86,38 @@ export function jobsView(parameters, signal, refused) {
     listing = new AbortController();
     const stop = AbortSignal.any([signal, listing.signal]);
     if (stop.aborted) return;
-    const filters = { q: search.value.trim(), state: state.value, target: target.value };
-    history.replaceState(null, "", addressOf({ ...filters, cursor }));
-    const page = resource("jobs", stop, { ...filters, cursor, limit: PAGE_SIZE });
+    const filters = { q: search.value.trim(), state: state.value, target: target.value, owner: owner.value };
+    history.replaceState(null, "", addressOf({ ...filters, compare, cursor }));
+    const current = resource("jobs", stop, { ...filters, cursor, limit: PAGE_SIZE });
     const nothing = Object.values(filters).some(Boolean) || cursor
-      ? () => empty("No jobs match", "Try another search, or ", h("a", { href: "#/jobs" }, "clear the filters"), ".")
+      ? () => empty("No jobs match", "Try another search, or ", h("a", { href: addressOf({ compare }) }, "clear the filters"), ".")
       : noJobsYet;
-    poll(stop, REFRESH_MS, async () => {
-      const { jobs, next_cursor: next } = await page();
-      show(results, jobs.length ? jobTable(jobs) : nothing(), pager(filters, cursor, next));
+    poll(stop, async () => {
+      const page = await current();
+      show(results, page.jobs.length ? jobTable(page.jobs, compare ? comparisonLink : jobLink) : nothing(), pager({ ...filters, compare }, page));
+      show(actions, cancelButton(filters, page.jobs, caller));
+      return REFRESH_MS;
     }, refused);
   }
 
-  poll(signal, REFRESH_MS, async () => {
-    const known = (await resource("targets", signal)()).map((each) => each.target);
-    target.append(...options(known.filter((name) => name !== target.value)));
-    return false;
+  poll(signal, async () => {
+    const known = await get("filters", { signal });
+    offer(target, known.targets);
+    offer(owner, known.owners);
+    return FILTERS_MS;
   }, refused);
   list(parameters.get("cursor"));
 
   const changed = (event) => {
     event.preventDefault();
     clearTimeout(typing);
+    show(actions); // it was for the filters as they were
+    listing.abort();
     typing = setTimeout(list, event.target === search ? TYPING_PAUSE_MS : 0);
   };
-  const form = h("form", { class: "filters", role: "search", oninput: changed, onsubmit: changed }, search, state, target);
-  return [h("h1", {}, "Jobs"), form, card(null, results)];
+  return [
+    h("div", { class: "title" }, h("h1", {}, compare ? "Choose the job to compare with" : "Jobs"), actions),
+    h("form", { class: "filters", role: "search", oninput: changed, onsubmit: changed }, search, state, target, owner),
+    card(null, results),
+  ];
 }

@@ -1,11 +1,13 @@
 // The overview: the fleet's state at a glance.
 
-import { poll, resource } from "./api.js";
+import { jobPath, poll, post, resource } from "./api.js";
+import { button } from "./controls.js";
 import { badge, card, empty, h, show, slot, table } from "./dom.js";
-import { ago, bytes, count, duration } from "./format.js";
+import { ago, bytes, count, duration, percent, plural } from "./format.js";
 import { jobLink, jobTable, noJobsYet } from "./jobs.js";
 
 const REFRESH_MS = 2000;
+const TONES = { idle: "succeeded", building: "running", draining: "queued", drained: "queued", lost: "failed" };
 
 function figures(overview, workers) {
   const total = (key) => overview.targets.reduce((sum, target) => sum + target[key], 0);
@@ -17,9 +19,9 @@ function figures(overview, workers) {
   const lately = `${submitted ? `of ${count(submitted)}` : "no"} job${submitted === 1 ? "" : "s"} in ${overview.window_hours} h`;
   return h("div", { class: "tiles" },
     tile("Queued", count(total("queued")), total("queued") ? `longest wait ${duration(wait)}` : "nothing waiting"),
-    tile("Running", count(total("running")), `on ${live} live worker${live === 1 ? "" : "s"}`),
+    tile("Running", count(total("running")), `on ${plural(live, "live worker")}`),
     tile("Failed", count(failed), lately, failed ? "failed" : ""),
-    tile("Cache hit rate", submitted ? `${Math.round((100 * hits) / submitted)}%` : "–", lately));
+    tile("Cache hit rate", submitted ? percent(hits / submitted) : "–", lately));
 }
 
 function queues(targets) {
@@ -40,25 +42,33 @@ function queues(targets) {
 }
 
 function workerState(worker) {
-  if (!worker.live) return badge("lost", "failed");
-  if (worker.draining) return badge("draining", "queued");
-  if (worker.job) return h("a", { href: `#/jobs/${encodeURIComponent(worker.job)}` }, badge("building", "running"));
-  return worker.withdrawn?.length ? badge("GPU unusable", "failed") : badge("idle", "succeeded");
+  const state = worker.state === "idle" && worker.withdrawn.length ? badge("GPU unusable", "failed") : badge(worker.state, TONES[worker.state]);
+  return [
+    worker.job ? h("a", { href: `#/${jobPath(worker.job)}` }, state) : state,
+    worker.drained_by && h("small", {}, `by ${worker.drained_by}`),
+  ];
 }
 
-function fleet(workers) {
+function drainButton({ name, live, draining, drained_by: drainedBy }, changed) {
+  const [text, action] = drainedBy ? ["Resume", "resume"] : ["Drain", "drain"];
+  const act = () => post(`workers/${action}`, { name }).then(changed);
+  return live && (drainedBy || !draining) ? button(text, act, { key: `${text} ${name}` }) : "";
+}
+
+function fleet(workers, caller, changed) {
   if (!workers.length) return empty("No workers", "Start one with ", h("code", {}, "enginesmith worker"), ".");
   const devices = (worker) => {
     const names = worker.targets.map((each) => [each.device, bytes(each.memory_bytes)].filter(Boolean).join(", "));
     return [...new Set(names)].map((name) => h("small", {}, name));
   };
   const withdrawn = (worker) => [...Map.groupBy(worker.withdrawn ?? [], (each) => each.reason)].map(([reason, group]) =>
-    h("small", { class: "cause", title: reason }, `Withdrew ${group.map((each) => each.target).join(", ")}: ${reason}`));
+    h("small", {}, `Withdrew ${group.map((each) => each.target).join(", ")}: ${reason}`));
   return table([
     ["Worker and device", (worker) => [worker.name, devices(worker), withdrawn(worker)], "name"],
     ["State", workerState],
-    ["Heartbeat", (worker) => ago(worker.last_heartbeat), "number"],
-  ], workers);
+    ["Heartbeat", (worker) => ago(worker.last_heartbeat), "number wide"],
+    caller.role === "admin" && ["", (worker) => drainButton(worker, changed), "number"],
+  ].filter(Boolean), workers);
 }
 
 function failures(jobs) {
@@ -70,7 +80,7 @@ function failures(jobs) {
   ], jobs);
 }
 
-export function overviewView(signal, refused) {
+export function overviewView(caller, signal, refused) {
   const [tiles, byTarget, workers, recent, failed] = Array.from({ length: 5 }, slot);
   const sources = [
     resource("overview", signal),
@@ -78,14 +88,16 @@ export function overviewView(signal, refused) {
     resource("jobs", signal, { limit: 8 }),
     resource("jobs", signal, { limit: 5, state: "failed" }),
   ];
-  poll(signal, REFRESH_MS, async () => {
+  async function refresh() {
     const [overview, workerList, latest, latestFailed] = await Promise.all(sources.map((source) => source()));
     show(tiles, figures(overview, workerList));
     show(byTarget, queues(overview.targets));
-    show(workers, fleet(workerList));
+    show(workers, fleet(workerList, caller, refresh));
     show(recent, latest.jobs.length ? jobTable(latest.jobs) : noJobsYet());
     show(failed, failures(latestFailed.jobs));
-  }, refused);
+    return REFRESH_MS;
+  }
+  poll(signal, refresh, refused);
   return [
     h("h1", {}, "Overview"),
     tiles,

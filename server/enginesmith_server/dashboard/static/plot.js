@@ -3,8 +3,7 @@
 import { svg } from "./dom.js";
 import { count, milliseconds } from "./format.js";
 
-const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [480, 240, 58, 452, 28, 196];
-const LABEL_WIDTH = 46;
+const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [480, 240, 58, 452, 34, 196];
 const LOG_SPREAD = 30;
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
@@ -24,31 +23,29 @@ function axis(values, start, end) {
   return [ticks, (value) => pixel(value / ticks.at(-1))];
 }
 
-export function latencyPlot(samples, sizeName) {
-  const points = samples.toSorted((a, b) => a.size - b.size);
-  const [xTicks, x] = axis(points.map((point) => point.size), LEFT, RIGHT);
-  const [yTicks, y] = axis(points.flatMap((point) => [point.p50, point.p99]), BOTTOM, TOP);
+/** A line for each list of {size, p50, p99}. The table beside the plot names the points, so that no labels collide. */
+export function latencyPlot(series, sizeName, failedSizes = []) {
+  const all = series.flat();
+  const [xTicks, x] = axis([...all.map((point) => point.size), ...failedSizes], LEFT, RIGHT);
+  const [yTicks, y] = axis(all.flatMap((point) => [point.p50, point.p99]), BOTTOM, TOP);
   const text = (left, top, anchor, content) => svg("text", { x: left, y: top, "text-anchor": anchor }, content);
-  const describe = (point) =>
-    `${point.label}, ${sizeName} ${count(point.size)}: p50 ${milliseconds(point.p50)} ms, p99 ${milliseconds(point.p99)} ms`;
-  let labelledAt = -Infinity;
-  const mark = (point) => {
-    const hasRoom = x(point.size) - labelledAt > LABEL_WIDTH;
-    if (hasRoom) labelledAt = x(point.size);
-    return [
-      svg("line", { class: "whisker", x1: x(point.size), x2: x(point.size), y1: y(point.p50), y2: y(point.p99) }),
-      svg("circle", { cx: x(point.size), cy: y(point.p50), r: 4 }, svg("title", {}, describe(point))),
-      hasRoom && text(x(point.size), y(point.p99) - 9, x(point.size) < LEFT + 16 ? "start" : "middle", point.label),
-    ];
-  };
-  return svg("svg", { class: "plot", viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": points.map(describe).join("; ") },
+  const vertical = (kind, size, y1, y2) => svg("line", { class: kind, x1: x(size), x2: x(size), y1, y2 });
+  const mark = (point) => [
+    vertical("whisker", point.size, y(point.p50), y(point.p99)),
+    svg("circle", { cx: x(point.size), cy: y(point.p50), r: 4 },
+      svg("title", {}, `${sizeName} ${count(point.size)}: p50 ${milliseconds(point.p50)} ms`)),
+  ];
+  const line = (points, index) => svg("g", { class: `series-${index}` },
+    svg("polyline", { points: points.toSorted((a, b) => a.size - b.size).map((point) => `${x(point.size)},${y(point.p50)}`).join(" ") }),
+    points.map(mark));
+  return svg("svg", { class: "plot", viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": `Latency against ${sizeName}` },
     yTicks.map((tick) => [
       svg("line", { x1: LEFT, x2: RIGHT, y1: y(tick), y2: y(tick) }),
       text(LEFT - 12, Number(y(tick)) + 4, "end", compact.format(tick)),
     ]),
-    xTicks.filter(Number.isInteger).map((tick) => text(x(tick), BOTTOM + 18, "middle", compact.format(tick))),
-    text(LEFT - 12, TOP - 14, "end", "ms"),
-    text((LEFT + RIGHT) / 2, HEIGHT - 6, "middle", sizeName),
-    svg("polyline", { points: points.map((point) => `${x(point.size)},${y(point.p50)}`).join(" ") }),
-    points.map(mark));
+    xTicks.filter(Number.isInteger).map((tick) => text(x(tick), BOTTOM + 22, "middle", compact.format(tick))),
+    text(LEFT - 12, TOP - 18, "end", "ms"),
+    text((LEFT + RIGHT) / 2, HEIGHT - 4, "middle", sizeName),
+    failedSizes.map((size) => vertical("failed", size, TOP, BOTTOM)),
+    series.map(line));
 }

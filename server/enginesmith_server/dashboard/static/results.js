@@ -1,37 +1,37 @@
-// What a build found: ranges, memory, latency across the range, and the slowest layers.
+// What a build found: failed samples, latency across the range, memory, precision, and the slowest layers.
 
-import { card, empty, h, table } from "./dom.js";
-import { bytes, count, milliseconds } from "./format.js";
+import { badge, callout, capitalised, card, empty, facts, h, table } from "./dom.js";
+import { bytes, count, milliseconds, percent, plural, shapes } from "./format.js";
 import { latencyPlot } from "./plot.js";
 
 const SHOWN_LAYERS = 10;
+const SHOWN_NODES = 200;
 
-function steps({ step, remainders }) {
-  return String(remainders) === "0" ? `multiples of ${step}` : `sizes that leave ${remainders.join(" or ")} when divided by ${step}`;
+const failed = (report) => report?.samples.filter((run) => run.error) ?? [];
+
+export const failedRuns = ({ captures, graph_check: check }) => [...failed(captures), ...failed(check)];
+
+export function failureCallouts({ captures, graph_check: check }) {
+  const line = (run) => h("li", {}, h("b", {}, `${run.label} (${shapes(run.input_shapes)}): `), h("small", {}, run.error));
+  return [["The engine", captures], ["The graph check", check]].map(([subject, report]) => failed(report).length > 0
+    && callout("failed", `${subject} failed on ${failed(report).length} of ${plural(report.samples.length, "sample")}`,
+      h("ul", {}, failed(report).map(line))));
 }
 
-export function rangesCard({ inputs, unchecked }) {
-  if (!inputs.length) return empty("No ranges", "The model's inputs could not be read.");
-  const details = (dim) => [dim.follows && dim.follows !== dim.symbol && `= ${dim.follows}`, dim.step && steps(dim.step), `opt ${count(dim.opt)}`].filter(Boolean).join(", ");
-  const axis = (dim) => dim.symbol
-    ? h("span", { class: "axis free" }, `${dim.symbol} ${count(dim.min)}..${count(dim.max)}`, h("small", {}, details(dim)))
-    : h("span", { class: "axis" }, count(dim.min));
-  const warning = unchecked && h("p", { class: "problem" },
-    h("strong", {}, "Unchecked. "), "Prepare took this range as given, so the engine may be wrong at some sizes in it.");
-  return [warning, table([
-    ["Input", (input) => [input.name, h("small", {}, input.dtype)], "name"],
-    ["Axes", (input) => h("div", { class: "axes" }, input.dims.length ? input.dims.map(axis) : "scalar")],
-  ], inputs)];
+function whyNot(manifest, captures, flag) {
+  if (!captures) return capitalised(`${manifest.not_measured ?? "the bundle has no captures"}.`);
+  const [example] = captures.samples;
+  return example?.error ? `The ${example.label} sample raised an error.` : `The job was submitted with ${flag}.`;
 }
 
-function memory({ estimated_memory: estimate, builder_memory: built }) {
-  if (!estimate && !built) return empty("No figures", "This bundle records no memory figures.");
-  const figures = table([
-    ["At max", (part) => part[0].toUpperCase() + part.slice(1)],
-    ["Our estimate", (part) => bytes(estimate?.[part]), "number"],
-    built && ["Builder's figure", (part) => bytes(built[part]), "number"],
-  ].filter(Boolean), ["weights", "activations", "scratch"]);
-  return [figures, built && h("p", { class: "caption" }, "TensorRT's figure for activations includes its scratch.")];
+function sampleTable(report) {
+  const timed = report.samples.some((run) => run.latency_ms);
+  const outcome = (run) => (run.error ? badge("failed") : "ran");
+  const figure = (name, kind) => [`${name}, ms`, (run) => (run.error && name === "p50" ? outcome(run) : milliseconds(run.latency_ms?.[name])), kind];
+  return table([
+    ["Sample", (run) => [[run.label, ...run.also].join(", "), h("small", {}, shapes(run.input_shapes))], "name"],
+    ...(timed ? [figure("p50", "number"), figure("p95", "number wide"), figure("p99", "number")] : [["Outcome", outcome, "number"]]),
+  ], report.samples);
 }
 
 /** With one free axis, size is that axis; with several, the count of input values. */
@@ -39,21 +39,48 @@ function latency(manifest, captures) {
   const symbols = Object.keys(manifest.profiles[0]);
   const carrier = manifest.inputs.find((input) => input.shape.includes(symbols[0]));
   const values = (shape) => shape.reduce((product, size) => product * size, 1);
-  const sizeOf = (shapes) => symbols.length === 1
-    ? shapes[carrier.name][carrier.shape.indexOf(symbols[0])]
-    : Object.values(shapes).reduce((sum, shape) => sum + values(shape), 0);
-  const points = (captures?.samples ?? []).filter((sample) => sample.latency_ms)
-    .map((sample) => ({ label: sample.label, size: sizeOf(sample.input_shapes), ...sample.latency_ms }));
-  if (!points.length) return empty("Not measured", manifest.not_measured ?? "The job was submitted with --no-benchmark.");
+  const sizeOf = ({ input_shapes: byInput }) => symbols.length === 1
+    ? byInput[carrier.name][carrier.shape.indexOf(symbols[0])]
+    : Object.values(byInput).reduce((sum, shape) => sum + values(shape), 0);
+  const points = (captures?.samples ?? []).filter((run) => run.latency_ms).map((run) => ({ size: sizeOf(run), ...run.latency_ms }));
+  if (!points.length) return empty("Not measured", whyNot(manifest, captures, "--no-benchmark"));
+  const failedSizes = failed(captures).map(sizeOf);
   return [
-    latencyPlot(points, symbols.length === 1 ? symbols[0] : "input values"),
-    h("p", { class: "caption" }, `The line is p50, and each whisker reaches p99. ${captures.backend} on ${captures.device}.`),
+    latencyPlot([points], symbols.length === 1 ? symbols[0] : "input values", failedSizes),
+    h("p", { class: "caption" }, "The line is p50, and each whisker reaches p99. ",
+      failedSizes.length > 0 && "A dashed line is a size that failed. ", `${captures.backend} on ${captures.device}.`),
+  ];
+}
+
+function memory({ estimated_memory: estimate, builder_memory: built }) {
+  if (!estimate && !built) return empty("No figures", "This bundle records no memory figures.");
+  const figures = table([
+    ["At max", capitalised],
+    ["Our estimate", (part) => bytes(estimate?.[part]), "number"],
+    built && ["Builder's figure", (part) => bytes(built[part]), "number"],
+  ].filter(Boolean), ["weights", "activations", "scratch"]);
+  return [figures, built && h("p", { class: "caption" }, "TensorRT's figure for activations includes its scratch.")];
+}
+
+function precision({ precision: name, precision_report: report }) {
+  const kept = (nodes, title) => nodes?.length > 0 && h("details", {},
+    h("summary", {}, `${plural(nodes.length, "node")} ${title}`),
+    table([["Node", (node) => [node.name, h("small", {}, node.op_type)], "name"], ["Why", (node) => node.reason]], nodes.slice(0, SHOWN_NODES)),
+    nodes.length > SHOWN_NODES && h("p", { class: "caption" }, "The bundle's manifest.json lists the rest."));
+  return [
+    facts({
+      [`Weights stored in ${name}`]: percent(report.low_precision_weight_share),
+      "Products' weights quantised": report.quantised_weight_share ? percent(report.quantised_weight_share) : null,
+      Arithmetic: report.arithmetic_widened ? "widened to fp32 by this backend" : null,
+    }),
+    kept(report.kept_unquantised, `left out of ${name}`),
+    kept(report.kept_fp32, "kept in fp32"),
   ];
 }
 
 function layers(manifest, captures) {
   const slowest = captures?.layers.slice(0, SHOWN_LAYERS) ?? [];
-  if (!slowest.length) return empty("Not measured", manifest.not_measured ?? "The bundle has no layer profile.");
+  if (!slowest.length) return empty("Not measured", whyNot(manifest, captures, "--no-profile-layers"));
   return table([
     ["Layer", (layer) => layer.name, "name"],
     ["Type", (layer) => layer.type, "wide"],
@@ -70,7 +97,7 @@ function sparseLayers(rows) {
     ["Layer", (layer) => layer.name, "name"],
     ["Rows", (layer) => count(layer.rows), "number"],
     ["Capacity", (layer) => count(layer.max_rows), "number wide"],
-    ["Fill", (layer) => `${Math.round(100 * layer.fill)}%`, "number"],
+    ["Fill", (layer) => percent(layer.fill), "number"],
     ["Method", (layer) => layer.method, "wide"],
     ["Multiply-adds", (layer) => count(layer.multiply_adds), "number"],
     ["Over the pairs'", (layer) => `${(layer.multiply_adds / Math.max(layer.needed, 1)).toFixed(1)}×`, "number wide"],
@@ -78,11 +105,21 @@ function sparseLayers(rows) {
   ], rows);
 }
 
-export function resultCards(job, { manifest, captures }) {
-  const notices = job.notices.map((notice) => h("li", {}, notice));
+function noticesCard(notices) {
+  return notices.length > 0 && card("Notices", h("ul", { class: "notices" }, notices.map((notice) => h("li", {}, notice))));
+}
+
+export function resultCards(job, report) {
+  if (!report) return noticesCard(job.notices);
+  const { manifest, captures, graph_check: check } = report;
+  const columns = (...cards) => h("div", { class: "columns" }, cards);
   return [
-    notices.length > 0 && card("Notices", h("ul", { class: "notices" }, notices)),
-    h("div", { class: "columns" }, card("Latency against input size", latency(manifest, captures)), card("Memory", memory(manifest))),
+    noticesCard(job.notices.slice(job.samples_failed ? 1 : 0)), // the first repeats the failures above
+    columns(
+      card("Latency against input size", latency(manifest, captures)),
+      captures && card("Samples", sampleTable(captures)),
+      check && card("Graph check", sampleTable(check), h("p", { class: "caption" }, `${check.backend}. Verify scores its outputs.`))),
+    columns(card("Memory", memory(manifest)), manifest.precision !== "fp32" && card("Precision", precision(manifest))),
     manifest.sparse_layers?.length > 0 && card("Sparse layers, at the tuned size", sparseLayers(manifest.sparse_layers)),
     card("Slowest layers", layers(manifest, captures)),
   ];

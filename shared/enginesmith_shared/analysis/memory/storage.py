@@ -11,7 +11,6 @@ from enginesmith_shared.graph.walk import RANDOM, SHAPE_READERS, all_nodes, op_o
 from enginesmith_shared.precisions import PRECISIONS, Precision
 from enginesmith_shared.sparse.nodes import kind_of
 
-_QUANTIZED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _SIXTEEN_BITS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
@@ -38,7 +37,7 @@ class Storage:
 
     def scratch_item_bytes(self, node: ir.Node) -> int:
         """TensorRT quantises a sparse convolution's features before it gathers them."""
-        if self._precision.is_quantised and kind_of(node) == "Conv" and not self._widens:
+        if kind_of(node) == "Conv" and self._is_quantised(node, 0) and not self._widens:
             return 1
         return self.float_bytes(next(iter(node.inputs), None))
 
@@ -63,9 +62,17 @@ class Storage:
             return value.dtype.bitwidth
         if is_boundary and not is_weight:
             return 32
-        if self._precision.is_quantised:
-            return 8 if all(_is_quantised(*use) for use in value.uses()) else 32
+        if self._precision.quantised and all(self._is_quantised(*use) for use in value.uses()):
+            return self._precision.quantised.bits
         return 16 if is_weight and self._precision.is_low else 8 * self.float_bytes(value)
+
+    def _is_quantised(self, node: ir.Node, operand: int) -> bool:
+        """Whether the precision quantises this operand. A sparse convolution is a matrix product."""
+        quantised = self._precision.quantised
+        op_type, weight = ("MatMul", 2) if kind_of(node) == "Conv" else (op_of(node), 1)
+        if quantised is None or op_type not in quantised.operators:
+            return False
+        return operand == weight or (operand == 0 and quantised.activations)
 
     def _is_folded(self, node: ir.Node) -> bool:
         """Whether a builder computes the node ahead of time.
@@ -81,7 +88,3 @@ class Storage:
         given = sum(element_count(value) or 0 for value in read)
         made = [element_count(value) for value in node.outputs if not is_small(value)]
         return all(count is not None and count <= given for count in made)
-
-
-def _is_quantised(node: ir.Node, operand: int) -> bool:
-    return operand in (0, 2) if kind_of(node) == "Conv" else op_of(node) in _QUANTIZED and operand < 2

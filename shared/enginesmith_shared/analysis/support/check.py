@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from enginesmith_shared.analysis.support import tensorrt_limits
+from enginesmith_shared.analysis.support.custom_nodes import onnxruntime_knows
 from enginesmith_shared.analysis.support.tensorrt_limits import Limit
 from enginesmith_shared.errors import BuildError, InputError
 from enginesmith_shared.formats.analysis import Finding, SparseLayer
@@ -31,12 +32,6 @@ from enginesmith_shared.rewrites.lowering import lower
 from enginesmith_shared.targets import Target
 
 _MOST_NAMED = 10
-ORT_EXTRA_OPERATORS = frozenset({
-    "Affine", "Crop", "DisentangledAttention_TRT", "DynamicSlice", "EfficientNMS_TRT", "GRUUnit", "GivenTensorFill",
-    "ImageScaler", "MemcpyFromHost", "MemcpyToHost", "MultilevelCropAndResize_TRT", "ParametricSoftplus",
-    "PyramidROIAlign_TRT", "Scale", "ScaledTanh", "SimplifiedLayerNormalization",
-})  # fmt: skip
-"""What ONNX Runtime adds to the standard domain."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +61,12 @@ class Support:
 
 
 def check_support(
-    model: ir.Model, target: Target, precision: Precision = "fp32", signature: Signature | None = None
+    model: ir.Model,
+    target: Target,
+    precision: Precision = "fp32",
+    signature: Signature | None = None,
+    *,
+    has_plugins: bool = False,
 ) -> Support:
     """Lower a copy of the model as a build would, and find what is left that the target cannot take.
 
@@ -87,7 +87,7 @@ def check_support(
     varying = data_tensors(lowered.graph, through_shapes=True)
     for node, runs in _needed_nodes(lowered.graph, varying):
         if node.op_identifier() not in lowered.functions:
-            findings += _node_findings(node, lowered, target, runs)
+            findings += _node_findings(node, lowered, target, runs, has_plugins)
     return Support(target, lowered, result.rewrites, findings, result.sparse_layers)
 
 
@@ -96,6 +96,7 @@ def _model_findings(model: ir.Model, target: Target, precision: Precision) -> It
     if limit := tensorrt_limits.opset_limit(opset_of(model), target):
         yield Finding(kind="opset", **vars(limit))
     limits = list(tensorrt_limits.precision_limits(model, target, precision))
+    limits += filter(None, [tensorrt_limits.gpu_limit(model, target)])
     for value in graph_inputs(model):
         limits += _type_limits(value.dtype, f"the input {value.name}")
     for kind, values in (("input", graph_inputs(model)), ("output", model.graph.outputs)):
@@ -116,10 +117,11 @@ def _needed_nodes(graph: ir.Graph, varying: set[ir.Value], runs: bool = True) ->
             yield from _needed_nodes(body, varying, runs and not is_settled)
 
 
-def _node_findings(node: ir.Node, model: ir.Model, target: Target, runs: bool) -> Iterator[Finding]:
+def _node_findings(node: ir.Node, model: ir.Model, target: Target, runs: bool, has_plugins: bool) -> Iterator[Finding]:
     limits = {}
     if target.info.is_tensorrt:
-        limits = {"operator": list(tensorrt_limits.operator_limits(node, target)), "type": list(_node_types(node))}
+        of_operator = list(tensorrt_limits.operator_limits(node, target, has_plugins))
+        limits = {"operator": of_operator, "type": list(_node_types(node))}
     elif target.info.module == "onnxruntime":
         limits = {"operator": list(_unknown_to_onnxruntime(node, model))}
     for kind, each in limits.items():
@@ -147,12 +149,9 @@ def _type_limits(dtype: ir.DataType | None, subject: str) -> Iterator[Limit]:
 
 
 def _unknown_to_onnxruntime(node: ir.Node, model: ir.Model) -> Iterator[Limit]:
-    domain = "" if op_of(node) else node.domain
-    if domain.startswith(("com.microsoft", "com.ms.")) or onnx.defs.has(node.op_type, domain):
-        return
-    if domain or node.op_type not in ORT_EXTRA_OPERATORS:
+    if not onnxruntime_knows(node.domain, node.op_type):
         yield Limit(
             f"ONNX Runtime has no {node_ref(node).op_type}",
             "write it with standard operators, or give it a body as an ONNX function",
-            certain=bool(domain) or opset_of(model) <= onnx.defs.onnx_opset_version(),
+            certain=not op_of(node) or opset_of(model) <= onnx.defs.onnx_opset_version(),
         )

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import onnx
 import onnx_ir as ir
 
-from enginesmith_shared.graph.walk import constant_of, inputs_of, is_read
+from enginesmith_shared.graph.walk import constant_of, inputs_of, is_read, model_nodes
 from enginesmith_shared.precisions import PRECISIONS, Precision
 from enginesmith_shared.rewrites.function_bodies import FIRST_RELEASES
 from enginesmith_shared.rewrites.long_top_k import MOST_TOP_K
@@ -83,6 +83,7 @@ NO_UINT8 = frozenset({
 TYPES = frozenset(
     ir.DataType[name] for name in ("COMPLEX64", "COMPLEX128", "INT16", "STRING", "UINT16", "UINT32", "UINT64")
 )
+_FIRST_SMS = {ir.DataType.FLOAT8E4M3FN: 89, ir.DataType.FLOAT8E5M2: 89, ir.DataType.FLOAT4E2M1: 100}
 OLDEST_OPSET, NEWEST_OPSET = 9, 24
 
 
@@ -93,8 +94,8 @@ class Limit:
     certain: bool = True
 
 
-def operator_limits(node: ir.Node, target: Target) -> Iterator[Limit]:
-    """TensorRT's parser goes by the op type alone, whatever the domain."""
+def operator_limits(node: ir.Node, target: Target, has_plugins: bool = False) -> Iterator[Limit]:
+    """TensorRT's parser goes by the op type alone, whatever the domain. Only it knows what a user's plugins are."""
     op_type = node.op_type
     rtx = target.backend == "rtx"
     if op_type in NEVER:
@@ -109,12 +110,12 @@ def operator_limits(node: ir.Node, target: Target) -> Iterator[Limit]:
         yield Limit(f"{op_type} needs TensorRT {release}", "export at opset 20, which spells it out in older operators")
     elif onnx.defs.has(op_type) or op_type in _OWN_OPERATORS:
         yield from _argument_limits(node, target)
-    else:
+    elif not has_plugins:
         spelled = f"{node.domain} {op_type}".lower()
         may_exist = any(mark in spelled for mark in _PLUGIN_MARKS) or "plugin_version" in node.attributes
         yield Limit(
             f"TensorRT has no {op_type}" + (", unless it is one of its own plug-ins" if may_exist else ""),
-            "write it with standard operators, or give it a body as an ONNX function",
+            "write it with standard operators, give it a body as an ONNX function, or name its library with --plugin",
             certain=not may_exist,
         )
 
@@ -145,9 +146,28 @@ def precision_limits(model: ir.Model, target: Target, precision: Precision) -> I
         yield Limit(problem, "use --precision fp16, or export at opset 20", certain=False)
 
 
+def first_sm_for_types(model: ir.Model) -> int | None:
+    """The first GPU that has every type in the graph; None if all have."""
+    types: set[object] = set()
+    for node in model_nodes(model):
+        types.update(value.dtype if value.const_value is None else value.const_value.dtype for value in inputs_of(node))
+        if node.op_type in ("Cast", "QuantizeLinear"):
+            types.add(node.attributes.get_int("to") or node.attributes.get_int("output_dtype"))
+        elif (tensor := ir.convenience.get_const_tensor(node.outputs[0]) if node.outputs else None) is not None:
+            types.add(tensor.dtype)
+    return max((sm for dtype, sm in _FIRST_SMS.items() if dtype in types), default=None)
+
+
+def gpu_limit(model: ir.Model, target: Target) -> Limit | None:
+    if target.sm and target.sm < (first := first_sm_for_types(model) or 0):
+        problem = f"the model has 8-bit or 4-bit floats, which sm_{target.sm} does not"
+        return Limit(problem, f"compile for sm_{first} or later, or export the model before it was quantised")
+    return None
+
+
 def _is_before(target: Target, release: tuple[int, int]) -> bool:
     """Only where the target names its release in full."""
-    return "." in (target.tensorrt or "") and tuple(map(int, str(target.tensorrt).split("."))) < release
+    return len(target.release) == 2 and target.release < release
 
 
 def _argument_limits(node: ir.Node, target: Target) -> Iterator[Limit]:

@@ -16,6 +16,6 @@ class AveragePool(FeatureLayer):
     def exact(self, features: Tensor, links: PairMap) -> list[Tensor]:
         counted = features.concat(features.writer.full(features.length().concat([1]), 1, features.dtype), axis=1)
         total = features.writer.full(links.rows.concat(counted.length(1)), 0, features.dtype)
-        for pairs in filter(None, links.taps):
+        for pairs in links.taps:
             total = total.op("ScatterND", pairs.targets.unsqueeze(1), counted.rows(pairs.sources), reduction="add")
         return [total.narrow(1, 0, -1) / total.column(-1).unsqueeze(1)]

@@ -11,7 +11,7 @@ from onnx_shape_inference import ShapeInferenceContext
 from enginesmith_shared.analysis.dispatch import Device, Operands
 from enginesmith_shared.analysis.shapes.dims import Expr
 from enginesmith_shared.graph.writer import INT64, Tensor
-from enginesmith_shared.sparse.exact import PairMap
+from enginesmith_shared.sparse.exact import ExactMap
 from enginesmith_shared.sparse.lookup import Levels, key_type
 
 _Dim = int | ir.SymbolicDim
@@ -26,7 +26,7 @@ class SparseOperator(ABC):
 
     padded: Callable[..., Sequence[Tensor]]
     """The body for TensorRT, in which every size follows from the input's size. See `sparse.padded`."""
-    exact: Callable[..., Sequence[Tensor | PairMap]]
+    exact: Callable[..., Sequence[Tensor | ExactMap]]
     """The body for ONNX Runtime, in which sizes follow the data. See `sparse.exact`."""
     in_fp32 = False
     """Whether no low precision applies to the body."""

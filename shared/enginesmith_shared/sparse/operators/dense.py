@@ -10,7 +10,7 @@ from onnx_shape_inference import ShapeInferenceContext
 from enginesmith_shared.analysis.dispatch import Device, Operands
 from enginesmith_shared.analysis.shapes.dims import Expr
 from enginesmith_shared.graph.writer import INT64, Tensor
-from enginesmith_shared.sparse.exact import opaque_zero
+from enginesmith_shared.sparse.exact import ascending, opaque_zero, put_in_place
 from enginesmith_shared.sparse.geometry import Grid
 from enginesmith_shared.sparse.lookup import (
     encode,
@@ -47,10 +47,12 @@ class Dense(SparseOperator):
         if not channels_first:
             empty = writer.full(batch.concat(grid.shape, channels), 0, features.dtype)
             return [empty.op("ScatterND", coords.cast(INT64), features)]
-        frame, cell = encode(coords, grid.extents, key_type(grid.cells)).cast(INT64).divmod(volume)
+        # In the grid's order, each channel is written in one pass.
+        keys, order = ascending(encode(coords, grid.extents, key_type(grid.cells)))
+        frame, cell = keys.cast(INT64).divmod(volume)
         places = (frame * channels * volume + cell) + (channels.arange().cast(INT64) * volume).unsqueeze(1)
         flat = writer.full(batch * channels * volume, 0, features.dtype)
-        flat = flat.put(places.reshape(-1), features.op("Transpose").reshape(-1))
+        flat = put_in_place(flat, places.reshape(-1), features.rows(order).op("Transpose").reshape(-1))
         return [flat.op("Reshape", batch.concat(channels, grid.shape))]
 
     def shapes(self, ctx: ShapeInferenceContext, node: ir.Node) -> Results:

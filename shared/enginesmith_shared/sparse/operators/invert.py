@@ -27,7 +27,7 @@ class Invert(SparseOperator):
         return [scattered(coords.length() + 1, links, ids, links.length(1)).slice(1)]
 
     def exact(self, links: PairMap, coords: Tensor) -> list[PairMap]:
-        return [PairMap([pairs and pairs.reversed() for pairs in links.taps], coords.length())]
+        return [PairMap([pairs.reversed() for pairs in links.taps], coords.length())]
 
     def shapes(self, ctx: ShapeInferenceContext, node: ir.Node) -> Results:
         ((_, taps), _), ((rows, _), _) = input_type(node, 0), input_type(node, 1)

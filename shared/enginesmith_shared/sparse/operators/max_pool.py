@@ -17,6 +17,6 @@ class MaxPool(FeatureLayer):
 
     def exact(self, features: Tensor, links: PairMap) -> list[Tensor]:
         total = features.writer.full(links.rows.concat(features.length(1)), 0, features.dtype)
-        for pairs in filter(None, links.taps):
+        for pairs in links.taps:
             total = total.op("ScatterND", pairs.targets.unsqueeze(1), features.rows(pairs.sources), reduction="max")
         return [total]

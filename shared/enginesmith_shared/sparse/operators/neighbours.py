@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 from onnx_shape_inference import ShapeInferenceContext
 
 from enginesmith_shared.analysis.dispatch import Device, Operands
 from enginesmith_shared.analysis.shapes.dims import Expr
 from enginesmith_shared.graph.writer import INT32, Tensor
-from enginesmith_shared.sparse.exact import PairMap, by_tap, find_hits, opaque_zero
+from enginesmith_shared.sparse.exact import BLOCK_ROWS, BlockMap, ascending, opaque_zero
 from enginesmith_shared.sparse.geometry import Grid, Window
 from enginesmith_shared.sparse.lookup import (
     Bordered,
@@ -34,14 +35,18 @@ class Neighbours(SparseOperator):
         table = Table(keys.where(real, space.size), space.size + 1)  # so that a padding row finds not even itself
         return [table.find(wanted).view(coords.length(), window.taps)]
 
-    def exact(self, coords: Tensor, *, grid: Grid, window: Window) -> list[PairMap]:
-        """Being neighbours is mutual, so only the taps before the centre are looked up."""
-        space, half = Bordered(grid, window), window.taps // 2
-        keys = space.keys(coords)
-        found = Table(keys, space.size, opaque_zero(coords)).find((keys + space.steps[:half, None]).reshape(-1))
-        hits, targets, sizes = find_hits(found > 0, coords.length(), half)
-        before = by_tap(found.pick(hits) - 1, targets, sizes, half)
-        return [PairMap([*before, None, *(pairs.reversed() for pairs in reversed(before))], coords.length())]
+    def exact(self, coords: Tensor, *, grid: Grid, window: Window) -> list[BlockMap]:
+        space, rows = Bordered(grid, window), coords.length()
+        keys, order = ascending(space.keys(coords))
+        wanted = keys.unsqueeze(1) + space.steps
+        links = Table(keys, space.size, opaque_zero(coords)).find(wanted.reshape(-1)).view(rows, window.taps)
+        _, alike = ascending(_filled_sides(links, window))
+        spare = links.writer.full([BLOCK_ROWS, window.taps])
+        blocks = links.rows(alike).concat(spare).slice(0, (rows // BLOCK_ROWS + 1) * BLOCK_ROWS)
+        blocks = blocks.reshape(-1, BLOCK_ROWS, window.taps).transpose(0, 2, 1)
+        used = blocks.reduce("ReduceMax", 2).maximum(space.steps == 0) > 0  # no block's product is empty
+        positions = rows.arange()
+        return [BlockMap(blocks, used, order, positions.put(order.pick(alike), positions), window.taps)]
 
     def shapes(self, ctx: ShapeInferenceContext, node: ir.Node) -> Results:
         (rows, _), _ = input_type(node, 0)
@@ -52,3 +57,16 @@ class Neighbours(SparseOperator):
         settings = settings_of(inputs.attributes)
         rows, size = inputs[0][0], Bordered(settings["grid"], settings["window"]).size
         return table_bytes(rows, size) + rows * settings["window"].taps * key_type(size).itemsize
+
+
+def _filled_sides(links: Tensor, window: Window) -> Tensor:
+    """For each row, a bit for each side of each axis on which it has a neighbour.
+
+    Rows that agree in these leave out the same taps, and a block of them takes about a third fewer than one of rows
+    that merely lie together. The result is an integer, or sorting it would count as a decision that can tie.
+    """
+    offsets = np.array(list(np.ndindex(*window.kernel))) * window.dilation - window.padding
+    sides = np.stack([offsets.T < 0, offsets.T > 0], 1).reshape(-1, window.taps)
+    ids = links.cast(ir.DataType.FLOAT)
+    filled = ids.like(sides).op("Gemm", ids, transB=1).minimum(1)
+    return (filled * 2 ** np.arange(len(sides))[::-1, None]).reduce("ReduceSum", 0).cast(INT32)

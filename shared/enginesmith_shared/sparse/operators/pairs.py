@@ -58,7 +58,11 @@ class PairConv(SparseOperator):
         """TensorRT sums each row's products as it gathers them, so no tensor has a row for every tap."""
         taps, channels = places.fixed_size(1), features.fixed_size(1)
         assert taps is not None and channels is not None
-        products = by_id(features, sources).op("MatMul", weight.reshape(taps, channels, -1).rows(tap))
+        gathered = by_id(features, sources)
+        # The first place is zero. Were the weights not to wait for it, the builder would gather every layer's before
+        # the first layer runs, and hold them all.
+        weights = weight.reshape(taps, channels, -1) + gathered.narrow(0, 0, 1).narrow(1, 0, 1).narrow(2, 0, 1)
+        products = gathered.op("MatMul", weights.rows(tap))
         return [products.op("Flatten", axis=2).rows(places).reduce("ReduceSum", 1) + bias]
 
     def shapes(self, ctx: ShapeInferenceContext, node: ir.Node) -> Results:

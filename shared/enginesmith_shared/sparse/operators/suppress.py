@@ -35,12 +35,20 @@ def _near_overlaps(parts: Sequence[Tensor], tried: Tensor, wanted: Tensor, thres
 
 
 def _suppress(
-    overlaps: Callable[..., Tensor], boxes: Tensor, count: Tensor, threshold: Tensor, most: Tensor, *, rotated: bool
+    overlaps: Callable[..., Tensor],
+    boxes: Tensor,
+    count: Tensor,
+    threshold: Tensor,
+    most: Tensor,
+    scores: Tensor,
+    *,
+    rotated: bool,
 ) -> list[Tensor]:
     """Which of the first `count` boxes are kept, the best being first. It may stop once `most` are certain.
 
     Each step holds the best boxes still in question against all. Those that no better one among them overlaps are
-    kept, so the work follows the boxes that are kept and no tensor has an entry for every two boxes.
+    kept, so the work follows the boxes that are kept and no tensor has an entry for every two boxes. The
+    `scores` are there only for finding ties.
     """
     boxes = boxes.concat(boxes.like(np.zeros((_TRIED, 4 + rotated))))
     parts = [boxes.column(index) for index in range(4)]

@@ -71,15 +71,33 @@ struct ICudaEngine {
     bool isShapeInferenceIO(const char* name) const { return getTensorLocation(name) == TensorLocation::kHOST; }
     DataType getTensorDataType(const char* name) const;
     IExecutionContext* createExecutionContext();
+    std::int64_t getStreamableWeightsSize() const { return 1000; }
+    std::int64_t getWeightStreamingAutomaticBudget() const { return 400; }
+    bool setWeightStreamingBudgetV2(std::int64_t bytes);
 };
 
 struct IRuntime {
     bool hasStarted;
+    bool hostCodeAllowed = false;
+    std::int32_t dlaCore = -1;
 
+    void setEngineHostCodeAllowed(bool allowed) { hostCodeAllowed = allowed; }
+    std::int32_t getNbDLACores() const { return 1; }
+    void setDLACore(std::int32_t core) { dlaCore = core; }
     ~IRuntime();
     ICudaEngine* deserializeCudaEngine(const void* plan, std::size_t size);
 };
 
 IRuntime* createInferRuntime(ILogger& logger);
 
+// It has room for one plugin, and all have one name.
+struct IPluginRegistry {
+    std::int32_t count = 0;
+
+    void getAllCreators(std::int32_t* found) const { *found = count; }
+    void* loadLibrary(const char* path);
+};
+
 }  // namespace nvinfer1
+
+nvinfer1::IPluginRegistry* getPluginRegistry();

@@ -2,37 +2,45 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from enginesmith_runtime.devices import Gpu, find_gpus, platform_name
 from enginesmith_runtime.trt.cuda import Context, Driver
 from enginesmith_runtime.trt.library import load_tensorrt, register_bundled_plugins, require_driver_for, start
+from enginesmith_runtime.trt.plugins import load_library
 from enginesmith_shared.backends import BACKENDS, Backend
 from enginesmith_shared.errors import BuildError
 from enginesmith_shared.formats.manifest import BuiltBy
+from enginesmith_shared.options import BuildOptions
 from enginesmith_shared.protocol.rest import WorkerTarget
 from enginesmith_shared.system.files import whole_file
-from enginesmith_shared.targets import RTX_SMS, Target
+from enginesmith_shared.targets import JETSON_SMS, RTX_SMS, TENSORRT_SMS, Target
 from enginesmith_worker.build_log import log
 from enginesmith_worker.builders.base import Builder, BuildTask, Built
-from enginesmith_worker.builders.trt.config import SETTERS, make_config
+from enginesmith_worker.builders.trt import dla
+from enginesmith_worker.builders.trt.config import SETTERS, capabilities_of, make_config
+from enginesmith_worker.builders.trt.library_alias import provide_unversioned_library
 from enginesmith_worker.builders.trt.messages import Messages, progress_monitor
 from enginesmith_worker.builders.trt.network import add_profiles, bound_shape_inputs, parse_graph
+from enginesmith_worker.builders.trt.plan_file import write_plan
 
 ENGINE = "model.engine"
-_PORTABLE_SMS = tuple(sm for sm in RTX_SMS if sm >= 80)
-"""What TensorRT for RTX builds for by default. Adding Turing would slow the engine on all the others."""
+_LOADING_OPTIONS = {"hardware_compatible", "version_compatible", "dla_core", "weight_streaming"}
+_HARDWARE_COMPATIBLE_SMS = tuple(sm for sm in TENSORRT_SMS if sm >= 80 and sm not in JETSON_SMS)
 
 
 class TensorRTBuilder(Builder):
-    options = SETTERS.keys()
+    options = (*SETTERS, "plugin")
     takes_any_operator = False
 
     def __init__(self, backend: Backend) -> None:
         self.backend: Backend = backend
         self._info = BACKENDS[backend]
+        self._dla_cores = 0
 
     def preload(self) -> None:
         load_tensorrt(self.backend)
@@ -45,11 +53,12 @@ class TensorRTBuilder(Builder):
         if device:
             require_driver_for(self.backend, Driver())
         with _on_gpu(device):  # a library that imports and a GPU that is listed may still not work together
-            start(self.backend, "Builder")
+            started = start(self.backend, "Builder")
+            self._dla_cores = started.num_DLA_cores if self._info.builds_on_gpu else 0
         builder = f"{self._info.product} {version} {platform_name()}"
         announced = []
         for target in self._buildable(version, device):
-            runs_on = device if device and device.sm in _capabilities(target) else None
+            runs_on = device if device and device.sm in capabilities_of(target) else None
             announced.append(
                 WorkerTarget(
                     target=str(target),
@@ -73,8 +82,27 @@ class TensorRTBuilder(Builder):
             version=version,
             platform=platform_name(),
             device=device.name if device and self._info.builds_on_gpu else None,
-            compute_capabilities=_capabilities(target),
+            compute_capabilities=capabilities_of(target),
         )
+
+    def options_for(self, target: Target, gpu: int | None) -> Collection[str]:
+        """Follows `targets`, which counts the DLA cores."""
+        lacking = {"refittable": _find_gpu(gpu) is None, "dla_core": not self._dla_cores}
+        options, here = BuildOptions(target=str(target), precision="fp16"), self._with_release(target)
+        return [name for name in self.options if not lacking.get(name) and not options.refusal_of(name, here)]
+
+    def describe_task(self, task: BuildTask) -> BuiltBy:
+        options = task.options or BuildOptions(target=str(task.target))
+        options.model_copy(update={"target": str(self._with_release(task.target))}).require_supported()
+        capabilities = capabilities_of(task.target, task.first_sm)
+        if options.hardware_compatible:
+            capabilities = tuple(sm for sm in _HARDWARE_COMPATIBLE_SMS if sm >= (task.first_sm or 0))
+        recorded = options.model_dump(include=_LOADING_OPTIONS) | {"compute_capabilities": capabilities}
+        return self.describe(task.target, task.gpu).model_copy(update=recorded)
+
+    def _with_release(self, target: Target) -> Target:
+        release = ".".join(load_tensorrt(self.backend).__version__.split(".")[:2])
+        return replace(target, tensorrt=release) if self._info.builds_on_gpu else target
 
     def _buildable(self, version: str, device: Gpu | None) -> list[Target]:
         if not self._info.builds_on_gpu:
@@ -83,35 +111,45 @@ class TensorRTBuilder(Builder):
         return [Target("tensorrt", device.sm, each) for each in (None, major, f"{major}.{minor}")] if device else []
 
     def build(self, task: BuildTask) -> Built:
-        trt = load_tensorrt(self.backend)
+        trt, options = load_tensorrt(self.backend), task.options or BuildOptions(target=str(task.target))
         with _on_gpu(_find_gpu(task.gpu)), Messages(trt, self._info) as messages:
             builder = start(self.backend, "Builder")
-            network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+            if options.dla_core is not None:
+                dla.require_core(builder, options.dla_core)
+            is_weak = dla.is_weakly_typed(trt, task)
+            network = builder.create_network(
+                0 if is_weak else 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+            )
             messages.require(network is not None, "create a network")
             if self.backend == "tensorrt":
                 register_bundled_plugins(trt)
+            else:
+                provide_unversioned_library(trt.__version__.partition(".")[0])
+            libraries = tuple(load_library(trt, path) for path in task.plugins)
             parser = trt.OnnxParser(network, messages.native)  # owns the weights, so it outlives the build
             parse_graph(parser, network, task, messages)
             signature, notices = bound_shape_inputs(network, task.signature, task.samples)
 
             config = make_config(trt, builder, task, messages)
             add_profiles(builder, config, network, signature, messages)
+            if is_weak:
+                dla.keep_types(trt, config, network)
+            if options.dla_core is not None:
+                notices.append(dla.describe_placement(config, network))
+            if options.version_compatible:  # TensorRT's own plugins, which a later release may have changed
+                config.plugins_to_serialize = parser.get_used_vc_plugin_libraries()
             cache_file = task.timing_cache if self._info.builds_on_gpu else None
             cache = _attach_timing_cache(config, cache_file, messages) if cache_file else None
             monitor = progress_monitor(trt, task.on_stage)
             config.progress_monitor = monitor
 
-            plan = builder.build_serialized_network(network, config)
-            messages.require(plan is not None, "build the engine")
+            messages.require(
+                write_plan(trt, self.backend, builder, network, config, task.folder / ENGINE), "build the engine"
+            )
             messages.require_valid_profiles()
-            (task.folder / ENGINE).write_bytes(plan)
             if cache_file and cache is not None:
                 _save_timing_cache(cache, cache_file)
-            return Built(ENGINE, signature, messages.memory(), tuple(notices))
-
-
-def _capabilities(target: Target) -> tuple[int, ...]:
-    return (target.sm,) if target.sm else _PORTABLE_SMS
+            return Built(ENGINE, signature, messages.memory(), tuple(notices), libraries)
 
 
 def _find_gpu(index: int | None) -> Gpu | None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import platform
-import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,17 +14,21 @@ import onnx
 
 from enginesmith_shared import __version__
 from enginesmith_shared.analysis.memory.plan import figures_of
+from enginesmith_shared.analysis.support.custom_nodes import custom_nodes
+from enginesmith_shared.analysis.support.tensorrt_limits import first_sm_for_types
 from enginesmith_shared.backends import BACKENDS
-from enginesmith_shared.formats.bundle import write_bundle
+from enginesmith_shared.formats.bundle import with_members
 from enginesmith_shared.formats.captures import Captures, write_captures
 from enginesmith_shared.formats.manifest import BUILD_LOG, BUILT_ONNX, CAPTURES, GRAPH_CHECK, BuiltBy, Manifest
-from enginesmith_shared.formats.onnx_files import save_onnx
+from enginesmith_shared.formats.onnx_files import save_mapped, save_onnx
 from enginesmith_shared.protocol.rest import JobReport
 from enginesmith_shared.protocol.specs import BuildSpec
 from enginesmith_shared.system.extras import require
 from enginesmith_shared.targets import parse_target
 from enginesmith_worker.build_log import log, logging_to
 from enginesmith_worker.builders import BuildTask, builder_for
+from enginesmith_worker.builders.trt.builder import TensorRTBuilder
+from enginesmith_worker.builders.trt.plugins import permitted_files
 from enginesmith_worker.jobs.build.graph import make_graph
 from enginesmith_worker.jobs.build.measurement import (
     check_graph,
@@ -40,6 +44,7 @@ from enginesmith_worker.jobs.task import JobTask
 def run_build(task: JobTask, on_stage: Callable[[str], None]) -> JobReport:
     spec = task.spec
     assert isinstance(spec, BuildSpec)
+    uploads = {sha256: task.inputs / path for path, sha256 in spec.blobs().items()}
     request = BuildRequest(
         onnx=task.inputs / spec.onnx_path,
         npz=task.inputs / spec.npz_path if spec.npz else None,
@@ -47,23 +52,19 @@ def run_build(task: JobTask, on_stage: Callable[[str], None]) -> JobReport:
         output=task.output,
         timing_cache=task.timing_cache,
         gpu=task.gpu,
+        plugins=permitted_files({sha256: uploads.get(sha256) for sha256 in spec.plugin}),
     )
-    return build_bundle(request, on_stage)
+    return build_members(request, on_stage)
 
 
-def build_bundle(request: BuildRequest, on_stage: Callable[[str], None]) -> JobReport:
-    """Write `request.output`. Raises `EnginesmithError` for a fault of the model, which a retry would not mend."""
-    request.output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(
-        prefix=".enginesmith-", dir=request.output.parent, ignore_cleanup_errors=True
-    ) as name:
-        scratch = Path(name).absolute()
-        members = scratch / "bundle"
-        members.mkdir()
-        with logging_to(members / BUILD_LOG):
-            report = _build(request, scratch, members, on_stage)
-        on_stage("packing")
-        return report.model_copy(update={"manifest": write_bundle(request.output, members, report.manifest)})
+def build_members(request: BuildRequest, on_stage: Callable[[str], None]) -> JobReport:
+    """Fill `request.output`. Raises `EnginesmithError` for a fault of the model, which a retry would not mend."""
+    members = request.output.absolute()
+    members.mkdir()
+    with logging_to(members / BUILD_LOG):
+        report = _build(request, members.parent, members, on_stage)
+    on_stage("packing")
+    return report.model_copy(update={"manifest": with_members(report.manifest, members)})
 
 
 def _build(request: BuildRequest, scratch: Path, members: Path, on_stage: Callable[[str], None]) -> JobReport:
@@ -77,36 +78,57 @@ def _build(request: BuildRequest, scratch: Path, members: Path, on_stage: Callab
 
     graph = make_graph(request, target, scratch, on_stage)
     saved = (members if options.keep_onnx else scratch) / BUILT_ONNX
-    # TensorRT maps external weights, which saves it and us a copy. The other two uses need one whole file.
-    save_onnx(graph.model, saved, external=None if options.keep_onnx or not target.info.is_tensorrt else True)
+    if options.keep_onnx or not isinstance(builder, TensorRTBuilder):  # they get a graph that can be moved
+        save_onnx(graph.model, saved)
+    else:
+        graph = replace(graph, model=save_mapped(graph.model, saved))
+    task = BuildTask(
+        saved,
+        graph.signature,
+        graph.samples,
+        target,
+        members,
+        request.timing_cache,
+        request.gpu,
+        on_stage,
+        options,
+        request.plugins,
+        first_sm_for_types(graph.model),
+    )
+    built_by = builder.describe_task(task)
     not_measured = why_not_measured(built_by, graph.samples, request.gpu)
-    notices, checking = list(graph.notices), None
-    if not_measured and graph.samples:
+    notices = list(graph.notices)
+    checking: Callable[[], Captures | None] | None = None
+    if not_measured and (nodes := custom_nodes(graph.model)):
+        notices.append(f"a CPU cannot compute {nodes[0].op_type}, so there is no graph check; measure it on a GPU")
+    elif not_measured and graph.samples:
         samples, skipped = samples_to_check(graph)
         notices += skipped
-        checking = _in_background(partial(check_graph, graph, samples, saved, scratch))
+        checking = partial(check_graph, graph, samples, saved, scratch)
+        if not graph.is_large:
+            checking = _in_background(checking).result
 
     on_stage("building")
-    task = BuildTask(
-        saved, graph.signature, graph.samples, target, members, request.timing_cache, request.gpu, on_stage, options
-    )
     built = builder.build(task)
+    built_by = built_by.model_copy(update={"plugin_libraries": built.plugin_libraries})
     build_seconds = time.monotonic() - started
     notices += built.notices
 
-    captures = None
+    captures = checked = None
     if not_measured:
         log.info("the engine is not measured: %s", not_measured)
     else:
         on_stage("measuring")
-        captures = measure_engine(members / built.engine, built.signature, graph.samples, target.backend, request)
+        captures = measure_engine(members / built.engine, built.signature, graph.samples, built_by, request)
         write_captures(members / CAPTURES, captures)
         if graph.precision_report.arithmetic_widened:
             notices += hidden_rounding_notices(graph, captures, check_graph(graph, graph.samples, saved, scratch))
     if checking:
         on_stage("checking the graph on the CPU")
-        if checked := checking.result():
+        if checked := checking():
             write_captures(members / GRAPH_CHECK, checked)
+        else:
+            notices.append("the graph check failed: ONNX Runtime cannot load the graph, and the build's log says why")
     for notice in notices:
         log.warning("%s", notice)
 
@@ -129,7 +151,11 @@ def _build(request: BuildRequest, scratch: Path, members: Path, on_stage: Callab
         builder_memory=built.memory,
         build_seconds=build_seconds,
     )
-    return JobReport(manifest=manifest, captures=captures.report if captures else None)
+    return JobReport(
+        manifest=manifest,
+        captures=captures.report if captures else None,
+        graph_check=checked.report if checked else None,
+    )
 
 
 def _in_background(check: Callable[[], Captures | None]) -> Future[Captures | None]:

@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from enginesmith_runtime.ort.ties import TieFinder
 from enginesmith_shared.analysis.memory.plan import try_plan_memory
 from enginesmith_shared.formats.analysis import MemoryPlan, SparseLayer
 from enginesmith_shared.formats.graph_signature import resolve_model, with_output_shapes
@@ -16,6 +17,7 @@ from enginesmith_shared.formats.manifest import PrecisionReport
 from enginesmith_shared.formats.onnx_files import OnnxFile, load_onnx
 from enginesmith_shared.formats.samples import Sample, samples_for
 from enginesmith_shared.formats.signature import Signature
+from enginesmith_shared.graph.edit import sorted_copy
 from enginesmith_shared.precisions import PRECISIONS
 from enginesmith_shared.rewrites.lowering import lower
 from enginesmith_shared.targets import Target
@@ -25,14 +27,16 @@ from enginesmith_worker.precision.interface import narrow_interface
 from enginesmith_worker.precision.plan import Plan, plan_precision
 from enginesmith_worker.precision.report import report_precision
 
+_LARGE_BYTES = 128 << 20
+
 
 @dataclass(frozen=True)
 class Graph:
     """A model in its precision, and all that was learnt on the way."""
 
     model: ir.Model
-    in_fp32: ir.Model
-    """The lowered graph before the precision was written into it. It shares the weights' files."""
+    ties: TieFinder
+    """Of the model as it was uploaded."""
     model_id: str
     signature: Signature
     samples: Sequence[Sample]
@@ -45,6 +49,16 @@ class Graph:
     """Whether it still does the very arithmetic that prepare checked across the range."""
     sparse_layers: tuple[SparseLayer, ...]
 
+    @property
+    def weight_bytes(self) -> int:
+        tensors = (value.const_value for value in self.model.graph.initializers.values())
+        return sum(each.nbytes for each in tensors if each is not None)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether copies of its weights cost so much memory that it is checked after its build, and with none."""
+        return self.weight_bytes > _LARGE_BYTES
+
 
 def make_graph(request: BuildRequest, target: Target, scratch: Path, on_stage: Callable[[str], None]) -> Graph:
     precision = request.options.precision
@@ -54,6 +68,7 @@ def make_graph(request: BuildRequest, target: Target, scratch: Path, on_stage: C
     resolved = resolve_model(source, request.npz)
     model, signature, samples = source.model, resolved.signature, samples_for(precision, resolved.samples)
     memory_plan = try_plan_memory(model, signature, precision, target.backend)
+    ties = TieFinder(sorted_copy(model) if is_low else model, signature)
     lowered = lower(model, target, precision, signature)
     signature = lowered.applied_to(signature)
     notices = [*resolved.notices, *lowered.notices]
@@ -64,8 +79,7 @@ def make_graph(request: BuildRequest, target: Target, scratch: Path, on_stage: C
 
     if is_low:
         on_stage(f"converting to {precision}")
-    plan = plan_precision(model, signature, samples, precision, request.options.keep_fp32, scratch)
-    in_fp32 = model.clone() if is_low else model
+    plan = plan_precision(model, signature, ties, samples, request.options, scratch)
     plan.apply(model)
     if request.options.io_precision == "fp16":
         signature = narrow_interface(model, signature)
@@ -73,6 +87,8 @@ def make_graph(request: BuildRequest, target: Target, scratch: Path, on_stage: C
     report = report_precision(model, plan, target)
     for node in plan.kept:
         log.info("kept in fp32: %s (%s): %s", node.name, node.op_type, node.reason)
+    for node in plan.unquantised:
+        log.info("not quantised: %s (%s): %s", node.name, node.op_type, node.reason)
     share = f"{report.low_precision_weight_share:.1%} of the weights are in low precision"
     if is_low:
         log.info("%d nodes in %s, %d kept in fp32; %s", len(plan.lowered), precision, len(plan.kept), share)
@@ -84,7 +100,7 @@ def make_graph(request: BuildRequest, target: Target, scratch: Path, on_stage: C
     notices += plan.notices
     return Graph(
         model,
-        in_fp32,
+        ties,
         model_id,
         signature,
         samples,

@@ -9,9 +9,8 @@ from pathlib import Path
 from enginesmith_runtime.devices import why_cannot_run
 from enginesmith_runtime.measure import capture
 from enginesmith_runtime.ort.simulation import simulated_session
-from enginesmith_runtime.ort.ties import TieFinder
 from enginesmith_runtime.session import Session
-from enginesmith_shared.backends import BACKENDS, Backend
+from enginesmith_shared.backends import BACKENDS
 from enginesmith_shared.errors import EnginesmithError
 from enginesmith_shared.formats.captures import Captures
 from enginesmith_shared.formats.manifest import BuiltBy
@@ -38,11 +37,14 @@ def why_not_measured(built_by: BuiltBy, samples: Sequence[Sample], gpu: int | No
 
 
 def measure_engine(
-    engine: Path, signature: Signature, samples: Sequence[Sample], backend: Backend, request: BuildRequest
+    engine: Path, signature: Signature, samples: Sequence[Sample], built_by: BuiltBy, request: BuildRequest
 ) -> Captures:
-    options = request.options
-    with Session(signature, backend, engine, gpu=request.gpu or 0) as session:
-        captures = capture(session, samples, benchmark=options.benchmark, profile_layers=options.profile_layers)
+    options, gpu = request.options, request.gpu or 0
+    with Session(signature, built_by.backend, engine, gpu=gpu, built_by=built_by, plugins=request.plugins) as session:
+        return logged(capture(session, samples, benchmark=options.benchmark, profile_layers=options.profile_layers))
+
+
+def logged(captures: Captures) -> Captures:
     for run in captures.report.samples:
         outcome = run.error or (f"p50 {run.latency_ms.p50:.3f} ms" if run.latency_ms else "ran")
         log.info("%s (%s): %s", run.label, describe_shapes(run.input_shapes), outcome)
@@ -55,18 +57,13 @@ def samples_to_check(graph: Graph) -> tuple[list[Sample], list[str]]:
     On a large model, the large probes take a CPU several times as long as the build. They are left out only where
     they would repeat what prepare did.
     """
-    tensors = (value.const_value for value in graph.model.graph.initializers.values())
-    if not graph.as_prepared or sum(each.nbytes for each in tensors if each is not None) < _LARGE_MODEL_BYTES:
+    if not graph.as_prepared or graph.weight_bytes < _LARGE_MODEL_BYTES:
         return list(graph.samples), []
-    example_size = element_count(graph.samples[0])
-    skipped = [each.label for each in graph.samples if each.probe and element_count(each) > example_size]
+    example_size = graph.samples[0].element_count
+    skipped = [each.label for each in graph.samples if each.probe and each.element_count > example_size]
     checked = [each for each in graph.samples if each.label not in skipped]
     notice = f"the graph is the one that prepare checked, so it was not run on the CPU again at: {', '.join(skipped)}"
     return checked, [notice] if skipped else []
-
-
-def element_count(sample: Sample) -> int:
-    return sum(array.size for array in sample.inputs.values())
 
 
 def check_graph(graph: Graph, samples: Sequence[Sample], saved: Path, scratch: Path) -> Captures | None:
@@ -74,9 +71,9 @@ def check_graph(graph: Graph, samples: Sequence[Sample], saved: Path, scratch: P
     rounds = graph.plan.precision in FLOAT_TYPES
     try:
         with (
-            simulated_session(graph.model, graph.signature, scratch)
+            simulated_session(graph.model, graph.signature, scratch, weights_in_place=graph.is_large)
             if rounds
-            else Session(graph.signature, "cpu", saved) as session
+            else Session(graph.signature, "cpu", saved, weights_in_place=graph.is_large) as session
         ):
             captures = capture(session, samples, benchmark=False, profile_layers=False)
     except EnginesmithError as error:
@@ -96,7 +93,7 @@ def hidden_rounding_notices(graph: Graph, widened: Captures, rounded: Captures |
     if rounded is None:
         return []
     precision = graph.plan.precision
-    scorer, finder = Scorer(precision, widened.outputs), TieFinder(graph.in_fp32, graph.signature)
+    scorer, finder = Scorer(precision, widened.outputs), graph.ties
     for sample, expected, actual in zip(graph.samples, widened.outputs, rounded.outputs, strict=True):
         for score in scorer.score(expected, actual, finder.for_inputs(sample.inputs, expected)):
             if not score.passed:

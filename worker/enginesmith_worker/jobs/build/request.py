@@ -14,8 +14,13 @@ class BuildRequest(Record):
     npz: Path | None = None
     options: BuildOptions
     output: Path
-    """The bundle, written whole or not at all. The build's scratch folder is made beside it."""
+    """The folder to make, of the bundle's members. Scratch files go beside it, and the caller removes both.
+
+    Weights that lie below its parent are not copied.
+    """
     timing_cache: Path | None = None
     """Read if it is there, and rewritten by a builder that times kernels."""
     gpu: int | None = None
     """The GPU that this job has to itself; None on a worker without one."""
+    plugins: tuple[Path, ...] = ()
+    """The files of `options.plugin`. They are loaded, so `run_build` gives only those that the operator permits."""

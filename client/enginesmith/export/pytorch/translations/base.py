@@ -31,8 +31,9 @@ def is_integer(tensor: Any) -> bool:
 
 
 def signbit(x: Any) -> Any:
-    """Whether a float is negative, which -0.0 is too."""
-    return op.Or(op.Less(x, like(0, x)), op.Less(op.Reciprocal(x), like(0, x)))
+    """Whether a float is negative, which -0.0 is too. It is one comparison, so that it ties only near zero."""
+    zero = like(0, x)
+    return op.Less(op.Where(op.Equal(x, zero), op.Reciprocal(x), x), zero)
 
 
 def written(translate: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,106 @@
+"""Quantised engines on frames that calibration never saw, beside ONNX Runtime's quantiser on the same frames."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from onnxruntime import quantization
+
+import enginesmith
+from benchmarks.measure import Row
+from enginesmith_shared.formats.npz import Array, Arrays
+from enginesmith_shared.formats.reference import ReferenceSample, read_reference
+from enginesmith_shared.formats.samples import samples_for, write_samples
+from tests.building.helpers import Files, build
+
+MODELS = Path(__file__).with_name("quantised")
+TARGET = "rtx-sm_89"
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    rel_l2: float
+    """Of the worst frame."""
+    top1: float
+
+    @classmethod
+    def of(cls, run: Callable[[Arrays], Array], frames: Sequence[ReferenceSample]) -> Accuracy:
+        pairs = [(next(iter(each.outputs.values())), run(each.sample.inputs)) for each in frames]
+        same = np.concatenate([(want.argmax(-1) == got.argmax(-1)).ravel() for want, got in pairs])
+        return cls(max(float(np.linalg.norm(got - want) / np.linalg.norm(want)) for want, got in pairs), same.mean())
+
+    def __str__(self) -> str:
+        return f"relative L2 {self.rel_l2:.3f}, top-1 {self.top1:.1%}"
+
+
+class _Frames(quantization.CalibrationDataReader):
+    def __init__(self, frames: Sequence[Arrays]) -> None:
+        self._frames = iter(frames)
+
+    def get_next(self) -> Arrays | None:
+        return next(self._frames, None)
+
+
+def peer_accuracy(model: Path, samples: Sequence[ReferenceSample]) -> Accuracy:
+    """With its default calibration, in the form that TensorRT takes: symmetric, by channel, with float biases."""
+    products = ["Conv", "Gemm", "MatMul"]
+    options = {"ActivationSymmetric": True, "QuantizeBias": False, "MatMulConstBOnly": True}
+    seen = [each.inputs for each in samples_for("int8", [each.sample for each in samples]) if not each.held_out]
+    with tempfile.TemporaryDirectory() as folder:
+        quantization.quantize_static(
+            model,
+            path := Path(folder, "peer.onnx"),
+            _Frames(seen),
+            op_types_to_quantize=products,
+            per_channel=True,
+            extra_options=options | {"OpTypesToExcludeOutputQuantization": products},
+        )
+        settings = onnxruntime.SessionOptions()
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        session = onnxruntime.InferenceSession(path, settings)
+    return Accuracy.of(lambda inputs: session.run(None, inputs)[0], [each for each in samples if each.sample.held_out])
+
+
+def model_rows(name: str, folder: Path, precisions: Sequence[str], limit: float | None) -> Iterator[Row]:
+    """`limit` is int8's on relative L2. Without one, the model is held to its top tokens and its size."""
+    enginesmith.prepare(MODELS / f"{name}.py", out_dir=folder)
+    files, samples = (
+        Files(folder / "model.onnx", folder / "model.npz"),
+        read_reference(folder / "reference.npz").samples,
+    )
+    unseen = [each for each in samples if each.sample.held_out]
+    half = build(files, TARGET, "fp16", keep_onnx=False).manifest.members["model.engine"].size
+    for precision in precisions:
+        bundle = build(files, TARGET, precision)
+        with enginesmith.Engine(bundle.path, simulate=True) as engine:
+            ours = Accuracy.of(lambda inputs: next(iter(engine.run(inputs).values())), unseen)
+        report = enginesmith.verify(folder / "reference.npz", bundle.path)
+        members, work = bundle.manifest.members, f"{name} in {precision}"
+        engine_bytes, share = members["model.engine"].size, bundle.manifest.precision_report.quantised_weight_share
+        detail = f"{engine_bytes / 1e6:.1f} MB, {half / 1e6:.1f} MB; {share:.1%} quantised; {ours}"
+        yield Row(work, "the fp16 engine's size", engine_bytes / half, detail, at_most=1)
+        yield Row(work, "verify's failures", len(report.failures), "; ".join(report.failures), at_most=0, unit="")
+        if precision != "int8":
+            continue
+        detail = f"ONNX Runtime's quantiser: {peer_accuracy(files.onnx, samples)}"
+        yield Row(work, "the weights of its products", 100 * share, at_least=80, unit="%")
+        if limit:
+            yield Row(work, "PyTorch, relative L2", 100 * ours.rel_l2, detail, at_most=100 * limit, unit="%")
+        else:
+            yield Row(work, "PyTorch's top tokens", 100 * ours.top1, detail, at_least=85, unit="%")
+            # A bundle holds each sample's logits, so the frames that only score it are left out.
+            write_samples(files.npz, [each.sample for each in samples if not each.sample.held_out])
+            size = build(files, TARGET, precision, keep_onnx=False).path.stat().st_size
+            write_samples(files.npz, [each.sample for each in samples])
+            yield Row(f"The bundle of {work}", "its ONNX", size / files.onnx.stat().st_size, at_most=0.6)
+
+
+def rows(folder: Path) -> Iterator[Row]:
+    yield from model_rows("minilm", folder / "minilm", ["int8", "fp8", "int4"], 0.08)
+    yield from model_rows("resnet50", folder / "resnet50", ["int8", "fp8"], 0.05)
+    yield from model_rows("distilgpt2", folder / "distilgpt2", ["int8", "fp8", "int4"], None)

@@ -1,0 +1,1 @@
+"""Putting a finished bundle to work: `run`, `compare` and `export triton`."""

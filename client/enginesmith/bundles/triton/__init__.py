@@ -1,0 +1,1 @@
+"""`export triton`: a model repository for Triton Inference Server."""

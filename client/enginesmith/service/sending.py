@@ -1,0 +1,44 @@
+"""Sending a job of any kind, and its files."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from enginesmith.service.progress import Progress
+from enginesmith_shared.errors import InputError
+from enginesmith_shared.protocol.blobs import Blob, is_stored, upload
+from enginesmith_shared.protocol.connection import Connection
+from enginesmith_shared.protocol.rest import AnyJobRequest, Job
+
+SUBMIT_SECONDS = 180.0  # the gateway reads the model before it answers
+
+
+def post_job(connection: Connection, request: AnyJobRequest) -> Job:
+    options: dict[str, Any] = {} if request.cached_only else {"seconds": SUBMIT_SECONDS}
+    # Every retry of this request carries the same key, so a lost answer makes no second job.
+    answer = connection.request("POST", "/v1/jobs", request, headers={"Idempotency-Key": uuid.uuid4().hex}, **options)
+    return connection.parse(Job, answer)
+
+
+def upload_and_post(connection: Connection, request: AnyJobRequest, blobs: Iterable[Blob], progress: Progress) -> Job:
+    files = list(blobs)
+    _upload(connection, files, progress)
+    try:
+        return post_job(connection, request)
+    except InputError as error:
+        if error.code != "blobs_missing":
+            raise
+    _upload(connection, files, progress)  # the gateway has just found one of them damaged, or too old to keep
+    return post_job(connection, request)
+
+
+def _upload(connection: Connection, blobs: Iterable[Blob], progress: Progress) -> None:
+    def report(blob: Blob, done: int) -> None:
+        progress.transfer(f"upload {blob.path.name}", done, blob.size)
+
+    for blob in blobs:
+        if not is_stored(connection, blob):
+            upload(connection, blob, partial(report, blob))

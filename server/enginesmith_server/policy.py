@@ -1,0 +1,42 @@
+"""Storing the `Policy` in the database that it governs."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import fields
+from typing import Any
+
+from sqlalchemy import Connection, select
+
+from enginesmith_server.db.database import Database
+from enginesmith_server.db.tables import service
+from enginesmith_server.settings import Policy, Settings
+
+_NAMES = [each.name for each in fields(Policy)]
+_STORE = "store_url"
+
+
+def adopt_policy(database: Database, settings: Settings) -> None:
+    """Store what the settings give. What they leave out stays as it was last given."""
+    given = {name: value for name in _NAMES if (value := getattr(settings, name)) is not None}
+    if not settings.embedded:
+        given[_STORE] = settings.store_url
+    with database.write() as transaction:
+        stored = _stored(transaction.sql)
+        if stored is None and settings.embedded and settings.retention_days is None:
+            return  # a gateway may have been keeping more than the default, and is yet to say so
+        if (merged := (stored or {}) | given) != stored:
+            transaction.sql.execute(service.update().values(policy=json.dumps(merged)))
+
+
+def read_policy(sql: Connection, settings: Settings) -> Policy | None:
+    """None if this gateway may remove nothing: the policy is unknown, or is that of a gateway with another store."""
+    stored = _stored(sql)
+    if stored is None or (settings.embedded and stored.get(_STORE, settings.store_url) != settings.store_url):
+        return None
+    return Policy(**{name: stored[name] for name in _NAMES if name in stored})
+
+
+def _stored(sql: Connection) -> dict[str, Any] | None:
+    text = sql.scalar(select(service.c.policy))
+    return None if text is None else dict(json.loads(text))

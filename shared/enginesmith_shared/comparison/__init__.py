@@ -1,0 +1,1 @@
+"""How two bundles differ. The command and the gateway give the same record."""

@@ -1,0 +1,35 @@
+"""What keeps prepare from copying a large model's weights."""
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from enginesmith.export import in_memory_session
+from enginesmith_shared.errors import ExportError
+from enginesmith_shared.formats.onnx_writer import write_onnx
+from tests.building.helpers import matrix
+from tests.export.kit import Case
+from tests.support.models import parse_model
+
+
+def test_the_file_has_the_bytes_that_protobuf_would_write(tmp_path):
+    weights = {"turned": matrix(300, 200).T, "small": matrix(2, 2), "packed": np.ones(200_001, ml_dtypes.int4)}
+    model = parse_model("g (float[1, 200] x) => (float[1, 300] y) { y = MatMul(x, turned) }", 21, **weights)
+    model.metadata_props["after"], model.graph.doc_string = "the graph", "after the weights"
+    model.graph.initializers["turned"].const_value = ir.Tensor(weights["turned"], doc_string="after the bytes")
+    for _ in range(2):  # from arrays, and then from a file's tensors
+        write_onnx(model, tmp_path / "ours.onnx")
+        ir.save(model, tmp_path / "theirs.onnx")
+        assert (tmp_path / "ours.onnx").read_bytes() == (tmp_path / "theirs.onnx").read_bytes()
+        model = ir.load(tmp_path / "ours.onnx")
+
+
+def test_a_model_whose_weights_are_shared_is_checked_like_any_other(tmp_path, monkeypatch):
+    for limit in ("_LARGE_MODEL_BYTES", "_LARGE_WEIGHT_BYTES"):
+        monkeypatch.setattr(in_memory_session, limit, 1)
+    monkeypatch.setattr("enginesmith.export.exported_graph.prepared_session", None)
+    case = Case("return self.l(x) @ self.l.weight", init="self.l = nn.Linear(3, 3)")
+    case.assert_right(case.prepare(tmp_path))
+    with pytest.raises(ExportError, match="at size 19 the exported graph is wrong"):
+        Case("return self.l(x) * (2 if len(x) == 19 else 1)", init=case.init).prepare(tmp_path)

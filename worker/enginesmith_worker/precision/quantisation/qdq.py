@@ -1,0 +1,72 @@
+"""Writing quantised products as Q/DQ nodes, in the form that TensorRT takes.
+
+There is no zero point but zero. Biases and results stay float: TensorRT fuses them with the next pair.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from enginesmith_shared.graph.edit import rewrite_node
+from enginesmith_shared.graph.walk import constant_of
+from enginesmith_shared.graph.writer import FLOAT, Tensor
+from enginesmith_shared.precisions import Quantised
+from enginesmith_worker.precision.quantisation.layers import QuantisedLayer
+from enginesmith_worker.precision.quantisation.products import Activation
+
+
+def write_layers(model: ir.Model, layers: Mapping[str, QuantisedLayer], format: Quantised) -> set[str]:
+    """Returns the names of the nodes that stand for them. Leaves the fp32 weights, unused, for now."""
+    before = set(model.graph)
+    written: dict[Activation, ir.Value] = {}
+    for node in [node for node in model.graph if node.name in layers]:
+        rewrite_node(node, partial(write_layer, layers[str(node.name)], format, written))
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    return {str(node.name) for node in model.graph if node not in before}
+
+
+def write_layer(
+    layer: QuantisedLayer,
+    format: Quantised,
+    written: dict[Activation, ir.Value],
+    node: ir.Node,
+    x: Tensor,
+    _weight: Tensor,
+    *bias: Tensor | None,
+) -> list[Tensor]:
+    """`written` has the activations that were quantised for earlier layers, and gains this one's."""
+    activation = layer.product.activation
+    if activation not in written:
+        written[activation] = _activation(layer, format, x).value
+    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    correction = layer.bias
+    if correction is not None and activation.is_image:
+        own = constant_of(bias[0].value) if bias and bias[0] else None
+        bias, correction = (x.like(correction if own is None else own + correction),), None
+    y = Tensor(x.writer, written[activation]).op(node.op_type, _weights(layer, format, x), *bias, **attributes)
+    y.node.name = node.name
+    return [y if correction is None else y + correction * attributes.get("alpha", 1)]
+
+
+def _activation(layer: QuantisedLayer, format: Quantised, x: Tensor) -> Tensor:
+    x = layer.smoothing.write(x, layer.product.activation)
+    if layer.activation_scale is None:
+        return x
+    dtype = ir.DataType[format.type]
+    scale, zero = x.like(layer.activation_scale), x.writer.constant(0, dtype)
+    return x.op("QuantizeLinear", scale, zero, dtype=dtype).op("DequantizeLinear", scale, zero, dtype=FLOAT)
+
+
+def _weights(layer: QuantisedLayer, format: Quantised, x: Tensor) -> Tensor:
+    axis, dtype = layer.product.output_axis, ir.DataType[format.type]
+    stored = x.writer.constant(np.ascontiguousarray(layer.weight.swapaxes(0, axis)), dtype)
+    if format.block:
+        scale = x.like(np.ascontiguousarray(layer.weight_scale.swapaxes(0, axis)))
+        return stored.op("DequantizeLinear", scale, dtype=FLOAT, axis=1 - axis, block_size=format.block)
+    zero = x.writer.constant(np.zeros(len(layer.weight_scale)), dtype)
+    return stored.op("DequantizeLinear", x.like(layer.weight_scale), zero, dtype=FLOAT, axis=axis)
