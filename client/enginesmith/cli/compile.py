@@ -8,7 +8,6 @@ import typer
 from enginesmith import terminal
 from enginesmith.cli._queueing import Cache, IgnoreMemory, Priority, Timeout, Wait, WaitForWorker
 from enginesmith.cli._service import Server, connect, print_json, wait_command
-from enginesmith.service.digests import hashing_ahead
 from enginesmith.service.option_parameters import with_option_parameters
 from enginesmith_shared.options import OPTIONS, BuildOptions, flag_of, is_repeatable
 
@@ -49,7 +48,7 @@ def command(
     """
     if wait and output is None:
         raise typer.BadParameter("it is needed, unless --no-wait is given.", param_hint="'--output'")
-    with hashing_ahead(onnx, npz), connect(server, output=output, print_failed=as_json) as client:
+    with connect(server, output=output, print_failed=as_json) as client:
         job = client.compile(
             onnx,
             npz,

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -31,12 +32,11 @@ _ahead: dict[Path, _Hasher] = {}
 
 
 @contextmanager
-def hashing_ahead(*paths: Path | None) -> Iterator[None]:
+def hashing_ahead(paths: Iterable[str]) -> Iterator[None]:
     """Within the block, `digest` of these files is already under way."""
-    for path in paths:
-        if path and path.is_file():
-            _ahead[path] = _Hasher(path)
-            _ahead[path].start()
+    for path in map(Path, filter(os.path.isfile, paths)):
+        _ahead[path] = _Hasher(path)
+        _ahead[path].start()
     try:
         yield
     finally:

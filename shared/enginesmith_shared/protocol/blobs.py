@@ -146,29 +146,30 @@ class _Download:
     def _receive(self, response: Answer) -> None:
         """Write the response's body to the file.
 
-        Storing bytes takes as long as receiving them, so a second thread stores one batch as the next arrives.
+        Hashing bytes takes about as long as receiving and writing them, so a second thread hashes one batch as the
+        next arrives.
         """
         batch: list[bytes] = []
         size = 0
-        with ThreadPoolExecutor(1, "download") as storer:
-            storing = storer.submit(self._store, [])
+        with ThreadPoolExecutor(1, "download") as hasher:
+            hashing = hasher.submit(self._hash, [])
             try:
                 for chunk in response.chunks():
+                    self._file.write(chunk)
                     batch.append(chunk)
                     size += len(chunk)
                     if size >= CHUNK_BYTES:
-                        done = storing.result() + size
-                        storing, batch, size = storer.submit(self._store, batch), [], 0
-                        self._on_bytes(done)
+                        hashing.result()
+                        hashing, batch, size = hasher.submit(self._hash, batch), [], 0
+                        self._on_bytes(self._file.tell())
             finally:
-                storing.result()
-                self._on_bytes(self._store(batch))
+                hashing.result()
+                self._hash(batch)
+        self._on_bytes(self._file.tell())
 
-    def _store(self, batch: list[bytes]) -> int:
+    def _hash(self, batch: list[bytes]) -> None:
         for chunk in batch:
-            self._file.write(chunk)
             self.digest.update(chunk)
-        return self._file.tell()
 
     def _open(self, start: int) -> Answer:
         headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
