@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import shutil
+import sys
+import threading
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from enginesmith.service.progress import Progress
@@ -33,7 +36,7 @@ def save_bundle(connection: Connection, job: Job, output: StrPath, progress: Pro
     assert job.artifact
     target, size = Path(output).expanduser(), job.artifact.size
     part = environment.home() / "downloads" / job.artifact.sha256
-    with whole_file(target) as staged:
+    with _freed_in_background(target), whole_file(target) as staged:
         with suppress(OSError):
             shutil.move(part, staged)
         try:
@@ -49,6 +52,19 @@ def save_bundle(connection: Connection, job: Job, output: StrPath, progress: Pro
                 _keep(staged, part)
             raise
     return target
+
+
+@contextmanager
+def _freed_in_background(path: Path) -> Iterator[None]:
+    """Hold open the file that the block replaces. Freeing its disk space can take as long as writing the new one."""
+    if sys.platform != "linux" or not os.path.isfile(path):
+        yield
+        return
+    old = os.open(path, os.O_PATH)
+    try:
+        yield
+    finally:
+        threading.Thread(target=os.close, args=(old,), name="free", daemon=True).start()
 
 
 def _keep(staged: Path, part: Path) -> None:
