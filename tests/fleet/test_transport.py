@@ -26,6 +26,22 @@ def server(monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
 
+        def handle(self):
+            if self.rfile.peek(1)[:1] == b"\x05":
+                self.act_as_socks5_proxy()
+            super().handle()
+
+        def act_as_socks5_proxy(self):
+            def counted(skip):
+                return self.rfile.read(self.rfile.read(skip + 1)[-1])
+
+            counted(1)  # the ways to log in, of which 2 is a password
+            self.wfile.write(b"\x05\x02")
+            self.login = counted(1), counted(0)
+            self.wfile.write(b"\x01\x00")
+            self.destination = counted(4), int.from_bytes(self.rfile.read(2), "big")
+            self.wfile.write(b"\x05\x00\x00\x01" + bytes(6))
+
         def answer(self):
             self.rfile.read(int(self.headers.get("Content-Length", 0)))
             asked.append(self)
@@ -58,6 +74,21 @@ def test_another_machine_is_asked_through_the_environments_proxy(server, monkeyp
     connect(address).request("GET", "/v1/jobs", params={"q": "a b&c"})
     assert server.asked[0].path == f"{address}/v1/jobs?q=a+b%26c"
     assert server.asked[0].headers["Proxy-Authorization"] == basic("me:p@ss")
+
+
+@pytest.mark.parametrize("scheme", ["socks5", "socks5h"])
+def test_a_socks_proxy_is_given_the_login_and_the_name(server, monkeypatch, scheme):
+    monkeypatch.setenv("all_proxy", f"{scheme}://me:p%40ss@127.0.0.1:{server.server_port}")
+    port = free_port()
+    connect(f"http://{ALIAS}:{port}").request("GET", "/v1/jobs")
+    (asked,) = server.asked
+    assert (asked.path, asked.login, asked.destination) == ("/v1/jobs", (b"me", b"p@ss"), (ALIAS.encode(), port))
+
+
+def test_a_socks_proxy_that_is_down_is_an_outage(server, monkeypatch):
+    monkeypatch.setenv("all_proxy", f"socks5://127.0.0.1:{free_port()}")
+    with pytest.raises(ServiceError, match="cannot reach the service"):
+        connect(f"http://{ALIAS}:{free_port()}").request("GET", "/v1/jobs")
 
 
 @pytest.mark.parametrize(("host", "no_proxy"), [("127.0.0.1", ""), (ALIAS, ALIAS)])

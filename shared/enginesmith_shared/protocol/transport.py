@@ -132,6 +132,12 @@ class Transport:
         trust = self._trust if "https" in (url.scheme, proxy and proxy.scheme) else None
         if proxy is None:
             return urllib3.PoolManager(ssl_context=trust)
+        if proxy.scheme in ("socks5", "socks5h"):
+            from urllib3.contrib.socks import SOCKSProxyManager
+
+            user, _, password = (proxy.auth or "").partition(":")
+            address = proxy._replace(scheme="socks5h", auth=None).url  # the proxy resolves names
+            return SOCKSProxyManager(address, unquote(user) or None, unquote(password) or None, ssl_context=trust)
         return urllib3.ProxyManager(
             proxy._replace(auth=None).url,
             proxy_headers=make_headers(proxy_basic_auth=proxy.auth and unquote(proxy.auth)),
