@@ -76,6 +76,17 @@ def test_a_flipped_decision_is_traced_to_its_node(cli, tmp_path):
     assert (found["departure"]["node"], found["keep_fp32"]) == ("ArgMax_1", ["MatMul_0"])
 
 
+def test_a_narrow_pass_gets_flags_too(cli, tmp_path):
+    text = "g (float[4] x, float offset) => (float[4] y) { up = Add(x, offset) y = Softmax(up) }"
+    x = np.float32([0.018, -0.018, 0.018, -0.018]) + np.float32([1, 1, -1, -1])  # fp16 has steps of 1/16 near 100
+    files = save(tmp_path, parse_model(text), {"x": x, "offset": np.array(100, np.float32)})
+    found = explain(cli, files, "--json")
+    assert (found["passed"], found["failure"], found["narrow_pass"]["name"]) == (True, None, "y")
+    flags = shlex.split(explain(cli, files).splitlines()[-1])
+    assert flags[1::2] == found["keep_fp32"] != []
+    assert explain(cli, files, "--json", *flags)["narrow_pass"] is None
+
+
 def test_a_sound_model_has_no_departure(cli, tmp_path):
     files = prepare_points(tmp_path)
     assert explain(cli, files) == "fp16 with real rounding is within tolerance of fp32 on all 4 samples.\n"

@@ -47,30 +47,41 @@ def render(found: worker.Explanation) -> str:
     lines = [*_kept_lines("Kept in fp32 already", found.kept_fp32), *_kept_lines("In fp16, not quantised", narrowed)]
     if not found.failure or not found.departure:
         samples = "the one sample" if found.samples == 1 else f"all {found.samples} samples"
-        return "\n".join([*lines, f"{precision} with real rounding is within tolerance of fp32 on {samples}."])
+        findings = [f"{precision} with real rounding is within tolerance of fp32 on {samples}."]
+        if near := found.narrow_pass:
+            findings += [
+                f"But output {near.name} has little to spare on the {near.sample} sample "
+                f"({describe_shapes(near.input_shapes)}), so a build that sums in another order can fail verify.",
+                *_fix_lines(found),
+            ]
+        return "\n".join([*lines, *map(terminal.one_line, findings)])
     failure, departure = found.failure, found.departure
     module = f" in module {departure.module}" if departure.module else ""
     if departure.rel_l2 is None:
         error = "its output is no longer finite, or changes size"
     else:
         error = f"its output has relative L2 error {departure.rel_l2:.3g}"
-    remaining = f"{found.low_precision_nodes} {'node stays' if found.low_precision_nodes == 1 else 'nodes stay'}"
     findings = [
         f"{precision} fails on the {failure.sample} sample ({describe_shapes(failure.input_shapes)}): "
         f"output {failure.name}: {failure.problem}",
         f"It first departs from fp32 at node {departure.node} ({departure.op_type}){module}: {error}",
     ]
     if found.fixable:
-        findings += [
-            f"With these flags to compile, every sample passes, and {remaining} in {precision}:",
-            "  " + shlex.join(word for pattern in found.keep_fp32 for word in ("--keep-fp32", pattern)),
-        ]
+        findings += _fix_lines(found)
     else:
         findings.append(
             f"No --keep-fp32 helps: the graph for {found.target} fails in fp32 too, after the rewrites "
             f"{', '.join(found.rewrites)}. Change the model at that node, or compile for cpu."
         )
     return "\n".join([*lines, *map(terminal.one_line, findings)])
+
+
+def _fix_lines(found: worker.Explanation) -> list[str]:
+    remaining = f"{found.low_precision_nodes} {'node stays' if found.low_precision_nodes == 1 else 'nodes stay'}"
+    return [
+        f"With these flags to compile, every sample passes, and {remaining} in {found.precision}:",
+        "  " + shlex.join(word for pattern in found.keep_fp32 for word in ("--keep-fp32", pattern)),
+    ]
 
 
 def _kept_lines(title: str, kept: Sequence[KeptNode]) -> list[str]:

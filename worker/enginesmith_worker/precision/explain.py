@@ -31,6 +31,8 @@ from enginesmith_worker.precision.variants import Failure, Variants, relative_er
 _MAX_TRIALS = 48
 _SPARE = 0.5
 """A fix leaves this share of the tolerance unused: a GPU's kernels round differently from ours."""
+_NARROW = 0.8
+"""A pass that uses more than this share of the tolerance can fail with another order of summation."""
 
 
 class FailedOutput(Record):
@@ -59,6 +61,8 @@ class Explanation(Record):
     """What compile keeps by itself, or by the patterns that were given."""
     kept_unquantised: tuple[KeptNode, ...] = ()
     failure: FailedOutput | None = None
+    narrow_pass: FailedOutput | None = None
+    """An output that passes with little to spare. Its problem is stated against `_NARROW` of the tolerance."""
     departure: Departure | None = None
     fixable: bool = True
     """False where the target's graph fails even with every node in fp32."""
@@ -86,7 +90,9 @@ def explain(onnx: Path, npz: Path, options: BuildOptions, on_stage: Callable[[st
         on_stage(f"comparing {precision} for {options.target} with fp32")
         plan = plan_precision(model, signature, ties, in_order, options, Path(folder))
         variants = Variants(exact, model, signature, lowered.applied_to(signature), ties, plan, samples, Path(folder))
-        failure = variants.first_failure((), samples, tolerance)
+        with_margin = with_spare(tolerance, _NARROW).with_limits({"top1": tolerance.top1})
+        near = variants.first_failure((), samples, with_margin)
+        failure = near and variants.first_failure((), samples, tolerance)
         result = Explanation(
             target=options.target,
             precision=precision,
@@ -99,20 +105,18 @@ def explain(onnx: Path, npz: Path, options: BuildOptions, on_stage: Callable[[st
             low_precision_nodes=len(plan.lowered),
             notices=(*resolved.notices, *lowered.notices, *plan.notices),
         )
-        if failure is None:
+        if near is None or (failure is None and variants.first_failure(plan.lowered, samples, with_margin)):
             return result
-        if in_fp32 := variants.first_failure(plan.lowered, samples, tolerance):
+        if in_fp32 := failure and variants.first_failure(plan.lowered, samples, tolerance):
             departure = _first_departure(model, plan, variants, in_fp32, None)
             return result.model_copy(update={"failure": _describe(in_fp32), "departure": departure, "fixable": False})
         on_stage("looking for the fewest nodes to keep in fp32")
-        patterns, kept = _find_fix(model, plan, variants, samples, failure.sample)
-        found = {
-            "failure": _describe(failure),
-            "departure": _first_departure(model, plan, variants, failure, kept),
-            "keep_fp32": (*options.keep_fp32, *patterns),
-            "low_precision_nodes": len(plan.lowered - kept),
-        }
-        return result.model_copy(update=found)
+        patterns, kept = _find_fix(model, plan, variants, samples, (failure or near).sample, with_margin)
+        fix = {"keep_fp32": (*options.keep_fp32, *patterns), "low_precision_nodes": len(plan.lowered - kept)}
+        if failure is None:
+            return result.model_copy(update={**fix, "narrow_pass": _describe(near)})
+        departure = _first_departure(model, plan, variants, failure, kept)
+        return result.model_copy(update={**fix, "failure": _describe(failure), "departure": departure})
 
 
 def _describe(failure: Failure) -> FailedOutput:
@@ -121,11 +125,11 @@ def _describe(failure: Failure) -> FailedOutput:
 
 
 def _find_fix(
-    model: ir.Model, plan: Plan, variants: Variants, samples: Sequence[Sample], failing: Sample
+    model: ir.Model, plan: Plan, variants: Variants, samples: Sequence[Sample], failing: Sample, final: Tolerance
 ) -> tuple[list[str], set[str]]:
     """The patterns that fix the failure, and the nodes that they keep.
 
-    The search runs on the samples that have failed, and the final check on all.
+    The search runs on the samples that have failed, and the check against `final` on all.
     """
     nodes = [node for node in model.graph if node.name in plan.lowered]
     tolerance = TOLERANCES[plan.precision]
@@ -134,7 +138,7 @@ def _find_fix(
         needed = _fewest([str(node.name) for node in nodes], variants, failing_samples, with_spare(tolerance, _SPARE))
         patterns = patterns_for(needed, nodes)
         kept = {str(node.name) for node in nodes if any(matches(pattern, node) for pattern in patterns)}
-        failure = variants.first_failure(kept, samples, tolerance)
+        failure = variants.first_failure(kept, samples, final)
         if failure is None:
             return patterns, kept
         failing_samples.append(failure.sample)
