@@ -8,6 +8,7 @@ import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -68,6 +69,25 @@ def test_compile_builds_once_and_then_answers_from_the_cache(cli, tmp_path):
     assert len(model.starts()) == 2
     listed = cli("jobs", "list").stdout
     assert "[bold]\\x1b[2J" in listed and "succeeded (cached)" in listed
+
+
+def test_a_replaced_bundle_is_not_left_open(fleet, tmp_path):
+    model, output, client = scripted_model(tmp_path), tmp_path / "m.tgz", fleet.client()
+    output.write_bytes(b"last week's")
+    submit(client, model, wait=True, output=output)
+    assert_right_bundle(model, output)
+
+    def holds_it():
+        return any(str(output) in str(link.resolve()) for link in Path("/proc/self/fd").iterdir())
+
+    wait_until(lambda: not holds_it(), "the old file to be closed")
+
+
+def test_the_file_that_is_built_is_the_one_that_the_flags_mean(cli, tmp_path):
+    model, other, output = scripted_model(tmp_path / "a"), scripted_model(tmp_path / "b"), tmp_path / "m.tgz"
+    done = cli(*compile_arguments(other, output, f"--onnx={model.onnx}", f"--npz={model.npz}"))
+    assert done.returncode == 0, done.stderr
+    assert_right_bundle(model, output)
 
 
 def test_a_cache_hit_loads_no_heavy_library(fleet, tmp_path):

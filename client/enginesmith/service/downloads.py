@@ -57,7 +57,7 @@ def save_bundle(connection: Connection, job: Job, output: StrPath, progress: Pro
 @contextmanager
 def _freed_in_background(path: Path) -> Iterator[None]:
     """Hold open the file that the block replaces. Freeing its disk space can take as long as writing the new one."""
-    if sys.platform != "linux" or not os.path.isfile(path):
+    if sys.platform != "linux" or not path.is_file():
         yield
         return
     old = os.open(path, os.O_PATH)
