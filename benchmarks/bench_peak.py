@@ -41,8 +41,9 @@ def rows(folder):
         "an embedded fp16 `rtx` compile": ["compile", *to_rtx],
     }
     for name, arguments in commands.items():
-        (peak, resident), weights = peak_bytes(*arguments), onnx.stat().st_size
-        detail = f"{peak / 1e6:,.0f} MB against {weights / 1e6:,.0f} MB; {resident / weights:.2f}x with mapped files"
+        (allocated, peak), weights = peak_bytes(*arguments), onnx.stat().st_size
+        detail = f"{peak / 1e6:,.0f} MB against {weights / 1e6:,.0f} MB"
+        detail += f"; {allocated / weights:.2f}x without mapped files"
         yield Row(
             f"Peak memory of {name}, all processes", "GPT-2's exported weights", peak / weights, detail, at_most=3
         )
