@@ -1,8 +1,12 @@
-"""A build writes no weight that it leaves as it is."""
+"""A build writes no weight that it leaves as it is, and its graph check holds no copy of them."""
 
 import numpy as np
+import psutil
 import pytest
 
+from enginesmith_runtime.ort.simulation import simulated_session
+from enginesmith_shared.formats.graph_signature import resolve_model
+from enginesmith_shared.formats.onnx_files import load_onnx
 from enginesmith_shared.options import BuildOptions
 from enginesmith_worker.jobs.build.bundle import build_members
 from enginesmith_worker.jobs.build.request import BuildRequest
@@ -23,3 +27,19 @@ def test_the_builders_graph_points_into_the_upload(tmp_path, precision, written,
     assert sum(file.stat().st_size for file in tmp_path.glob("*.data")) == written
     bundle = Bundle(None, output, report.manifest, [])
     assert error_of(files.expected(x=x), outputs_of(bundle)) < 2e-3
+
+
+def test_the_graph_check_of_a_large_model_widens_no_weight_ahead_of_its_use(tmp_path):
+    def allocated():
+        sizes = psutil.Process().memory_info()
+        return sizes.rss - sizes.shared
+
+    weight, x = np.full((4096, 8192), 2**-12, np.float16), np.ones((1, 4096), np.float16)
+    model = parse_model("g (float16[1, 4096] x) => (float16[1, 8192] y) { y = MatMul(x, w) }", w=weight)
+    files = save(tmp_path / "inputs", model, {"x": x}, external=True)
+    source = load_onnx(files.onnx)
+    signature = resolve_model(source, files.npz).signature
+    before = allocated()
+    with simulated_session(source.model, signature, tmp_path, weights_in_place=True) as session:
+        assert allocated() - before < weight.nbytes
+        assert (session.run({"x": x})["y"] == 1).all()

@@ -3,6 +3,8 @@ import sys
 
 import pytest
 
+from enginesmith_server.preflight import check
+from enginesmith_server.preflight.reader_process import reader_process
 from tests.gateway.harness import ok, refused
 
 HOLD_A_BUILD = """
@@ -42,6 +44,18 @@ def test_each_builds_only_what_its_own_caller_waits_for(embedded):
     ok(worker.succeed(worker.claim()))
     assert first.job(job)["state"] == "succeeded"
     assert first.submit()["cached"]
+
+
+@pytest.mark.parametrize(("is_embedded", "is_large"), [(True, True), (True, False), (False, True)])
+def test_only_a_large_build_beside_the_gateway_stops_the_reader(embedded, start, monkeypatch, is_embedded, is_large):
+    if is_large:
+        monkeypatch.setattr(check, "_LARGE_JOB_BYTES", 1)
+    service = embedded() if is_embedded else start()
+    service.worker()
+    reader = reader_process.start()
+    first = service.submit()
+    assert (reader.poll() is not None) == (is_embedded and is_large)
+    assert service.submit(cache=False)["inputs"] == first["inputs"] != []
 
 
 def test_the_build_of_a_killed_process_is_free_at_once(embedded, settings, points, request):

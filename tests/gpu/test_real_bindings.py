@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from enginesmith_runtime.trt.tensors import _DTYPES
-from enginesmith_worker.builders.trt.messages import progress_monitor
+from enginesmith_worker.builders.trt.progress import progress_monitor
 from tests.gpu.bindings.surface import ROOT, surface, used
 from tests.gpu.stand_in import tensorrt as stand_in
 from tests.gpu.stand_in.context import IExecutionContext

@@ -74,7 +74,7 @@ class CpuRunner:
         if self._float16_io:  # on a float16 Transpose before a Cast, this fusion makes loading crash
             disabled.append("MatmulTransposeFusion")
         if self._weights_in_place:
-            disabled.append("ConstantFolding")
+            disabled += ["ConstantFolding", "FuseFp16InitializerToFp32NodeTransformer"]  # each copies weights
             options.add_session_config_entry("session.disable_prepacking", "1")
             options.enable_mem_pattern = options.enable_cpu_mem_arena = False
             options.execution_order = self._ort.ExecutionOrder.PRIORITY_BASED  # or all weights are converted first

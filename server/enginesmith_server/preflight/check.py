@@ -18,6 +18,8 @@ from enginesmith_shared.protocol.specs import BuildSpec, JobSpec, MeasureSpec
 
 _PROTOBUF_BYTES = 2 << 30
 _COPIED_WEIGHT_BYTES = 16 << 20
+_LARGE_JOB_BYTES = 128 << 20
+"""Such a build on the gateway's own machine needs the reader's memory, and outlasts the second that a restart takes."""
 
 
 def preflight(blobs: BlobService, spec: JobSpec, settings: Settings, *, estimate: bool) -> ModelFacts:
@@ -31,6 +33,8 @@ def preflight(blobs: BlobService, spec: JobSpec, settings: Settings, *, estimate
     with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:
         facts = reader_process.answer(_lay_out(blobs, spec, Path(folder), settings, estimate))
     if not facts.error:
+        if settings.embedded and sum(blobs.size_of(name) or 0 for name in spec.blobs().values()) > _LARGE_JOB_BYTES:
+            reader_process.stop_when_idle()
         return facts
     damaged = [name for name in (spec.onnx, spec.npz) if name and blobs.size_of(name, rehash=True) is None]
     if damaged:

@@ -52,6 +52,10 @@ class ReaderProcess:
             process.kill()
             process.communicate()
 
+    def stop_when_idle(self) -> None:
+        with self._lock:
+            self.stop()
+
     def answer(self, request: PreflightRequest) -> ModelFacts:
         with self._lock:
             process = self.start()

@@ -37,7 +37,7 @@ def instrumented(model: ir.Model, reducer: Reducer, scratch: Path) -> Iterator[C
     # The default order runs the model first, and keeps every tensor for the reductions.
     options.execution_order = require("onnxruntime", "cpu").ExecutionOrder.PRIORITY_BASED
     options.graph_optimization_level = require("onnxruntime", "cpu").GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.enable_mem_pattern = False
+    options.enable_mem_pattern = options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.disable_prepacking", "1")  # which would copy every weight
 
     def read(sample: Sample) -> Readings:

@@ -24,9 +24,10 @@ from enginesmith_worker.builders.base import Builder, BuildTask, Built
 from enginesmith_worker.builders.trt import dla
 from enginesmith_worker.builders.trt.config import SETTERS, capabilities_of, make_config
 from enginesmith_worker.builders.trt.library_alias import provide_unversioned_library
-from enginesmith_worker.builders.trt.messages import Messages, progress_monitor
+from enginesmith_worker.builders.trt.messages import Messages
 from enginesmith_worker.builders.trt.network import add_profiles, bound_shape_inputs, parse_graph
 from enginesmith_worker.builders.trt.plan_file import write_plan
+from enginesmith_worker.builders.trt.progress import progress_monitor
 
 ENGINE = "model.engine"
 _LOADING_OPTIONS = {"hardware_compatible", "version_compatible", "dla_core", "weight_streaming"}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Callable
 from typing import Any
 
 from enginesmith_runtime.trt.library import DRIVER_TOO_OLD, logger_of
@@ -86,26 +85,3 @@ class Messages:
             reason = self.take_errors()
             hint = next((hint for sign, hint in _HINTS.items() if sign in reason.lower()), _GENERAL_HINT)
             raise BuildError(f"{self.product} could not {action}: {reason}", hint)
-
-
-def progress_monitor(trt: Any, report: Callable[[str], None]) -> Any:
-    """Reports the steps of the outermost phase. TensorRT calls it from several threads."""
-    outermost: dict[str, int] = {}
-
-    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
-        def __init__(self) -> None:
-            trt.IProgressMonitor.__init__(self)
-
-        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
-            if parent_phase is None:
-                outermost[phase_name] = num_steps
-
-        def step_complete(self, phase_name: str, step: int) -> bool:
-            if steps := outermost.get(phase_name):
-                report(f"building, step {step + 1} of {steps}")
-            return True  # False would cancel the build
-
-        def phase_finish(self, phase_name: str) -> None:
-            outermost.pop(phase_name, None)
-
-    return Monitor()
