@@ -26,7 +26,7 @@ from tests.support.fleet import ROOT, Fleet
 from tests.support.servers import Redis
 
 BIN = Path(sys.executable).parent
-ROUNDS = 7
+ROUNDS = 15
 SETTLE_SECONDS = 3
 
 

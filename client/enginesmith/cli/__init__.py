@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import importlib
 import sys
-from itertools import pairwise
 from typing import Annotated, Any
 
 import typer
@@ -60,11 +59,6 @@ class _LazyGroup(TyperGroup):
             if len(args) < 2 or args[1] not in _EMBEDDED:
                 ctx.fail(f"'embedded' is followed by one of: {', '.join(_EMBEDDED)}.")
             args = args[1:]
-        if args[0] == "compile":
-            from enginesmith.service.digests import hashing_ahead
-
-            # Before the command is loaded, and so before its flags are parsed. A file missed here is hashed later.
-            ctx.with_resource(hashing_ahead(value for flag, value in pairwise(args) if flag in ("--onnx", "--npz")))
         if args[0] in COMMANDS:
             return args[0], load_command(args[0]), args[1:]
         self.commands.update({name: self.get_command(ctx, name) for name in COMMANDS})  # for "did you mean"

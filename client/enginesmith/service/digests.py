@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import mmap
 import os
 import threading
 from collections.abc import Iterable, Iterator
@@ -21,7 +22,8 @@ class _Hasher(threading.Thread):
         self.digest: str | None = None
 
     def run(self) -> None:
-        sha256, buffer = hashlib.sha256(), memoryview(bytearray(_CHUNK_BYTES))
+        # A bytearray would be zeroed with the interpreter's lock held.
+        sha256, buffer = hashlib.sha256(), memoryview(mmap.mmap(-1, _CHUNK_BYTES, access=mmap.ACCESS_COPY))
         with suppress(OSError), self.path.open("rb") as file:
             while count := file.readinto(buffer):
                 sha256.update(buffer[:count])

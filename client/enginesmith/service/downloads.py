@@ -7,8 +7,8 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from enginesmith.service.progress import Progress
@@ -36,7 +36,8 @@ def save_bundle(connection: Connection, job: Job, output: StrPath, progress: Pro
     assert job.artifact
     target, size = Path(output).expanduser(), job.artifact.size
     part = environment.home() / "downloads" / job.artifact.sha256
-    with _freed_in_background(target), whole_file(target) as staged:
+    with _freeing_in_background() as free_later, whole_file(target) as staged:
+        free_later(target, staged.parent)
         with suppress(OSError):
             shutil.move(part, staged)
         try:
@@ -55,16 +56,25 @@ def save_bundle(connection: Connection, job: Job, output: StrPath, progress: Pro
 
 
 @contextmanager
-def _freed_in_background(path: Path) -> Iterator[None]:
-    """Hold open the file that the block replaces. Freeing its disk space can take as long as writing the new one."""
-    if sys.platform != "linux" or not path.is_file():
-        yield
-        return
-    old = os.open(path, os.O_PATH)
+def _freeing_in_background() -> Iterator[Callable[..., None]]:
+    """Yields a function to call with the paths that the block will remove, which it then holds open.
+
+    Freeing their disk space can take as long as writing the new file, so a thread closes them afterwards. Their
+    cached pages go at once, for the new file to reuse.
+    """
+    held = ExitStack()
+
+    def free_later(*paths: Path) -> None:
+        if sys.platform == "linux":
+            for path in paths:
+                with suppress(OSError):
+                    held.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
+                    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
     try:
-        yield
+        yield free_later
     finally:
-        threading.Thread(target=os.close, args=(old,), name="free", daemon=True).start()
+        threading.Thread(target=held.close, name="free", daemon=True).start()
 
 
 def _keep(staged: Path, part: Path) -> None:

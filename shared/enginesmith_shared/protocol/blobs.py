@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +15,7 @@ from enginesmith_shared.protocol.connection import PROXY_LIMIT_HINT, Connection,
 from enginesmith_shared.protocol.rest import UploadRequest, UploadTicket
 from enginesmith_shared.protocol.transport import Answer, ConnectionCut, TransportError
 from enginesmith_shared.system.files import CHUNK_BYTES, sha256_file
+from enginesmith_shared.system.hashing import BackgroundSha256
 from enginesmith_shared.system.sizes import format_bytes
 
 OnBytes = Callable[[int], None]
@@ -121,7 +120,7 @@ def download(
 class _Download:
     def __init__(self, connection: Connection, route: str, file: BinaryIO, on_bytes: OnBytes) -> None:
         self._connection, self._route, self._file, self._on_bytes = connection, route, file, on_bytes
-        self.digest = hashlib.sha256()
+        self.digest = BackgroundSha256()
         self._params: dict[str, str] = {}
         file.seek(0)
         while chunk := file.read(CHUNK_BYTES):
@@ -132,10 +131,10 @@ class _Download:
         with closing(self._open(start)) as response:
             if response.status_code == 416:  # every byte is here already
                 return
-            if response.status_code != 206:
+            if start and response.status_code != 206:  # after a needless truncate, ext4 flushes the file as it closes
                 self._file.seek(0)
                 self._file.truncate()
-                self.digest = hashlib.sha256()
+                self.digest = BackgroundSha256()
             try:
                 self._receive(response)
             except TransportError as error:
@@ -144,32 +143,13 @@ class _Download:
                 raise Interrupted(f"the download was cut ({error})", progressed=self._file.tell() > start) from error
 
     def _receive(self, response: Answer) -> None:
-        """Write the response's body to the file.
-
-        Hashing bytes takes about as long as receiving and writing them, so a second thread hashes one batch as the
-        next arrives.
-        """
-        batch: list[bytes] = []
-        size = 0
-        with ThreadPoolExecutor(1, "download") as hasher:
-            hashing = hasher.submit(self._hash, [])
-            try:
-                for chunk in response.chunks():
-                    self._file.write(chunk)
-                    batch.append(chunk)
-                    size += len(chunk)
-                    if size >= CHUNK_BYTES:
-                        hashing.result()
-                        hashing, batch, size = hasher.submit(self._hash, batch), [], 0
-                        self._on_bytes(self._file.tell())
-            finally:
-                hashing.result()
-                self._hash(batch)
-        self._on_bytes(self._file.tell())
-
-    def _hash(self, batch: list[bytes]) -> None:
-        for chunk in batch:
+        reported = self._file.tell()
+        for chunk in response.chunks():
+            self._file.write(chunk)
             self.digest.update(chunk)
+            if self._file.tell() - reported >= CHUNK_BYTES:
+                self._on_bytes(reported := self._file.tell())
+        self._on_bytes(self._file.tell())
 
     def _open(self, start: int) -> Answer:
         headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})

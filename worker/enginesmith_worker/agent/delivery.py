@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -17,6 +16,7 @@ from enginesmith_shared.formats.manifest import Manifest
 from enginesmith_shared.protocol.blobs import Blob, upload
 from enginesmith_shared.protocol.connection import Connection
 from enginesmith_shared.protocol.rest import Artifact, JobError, JobReport
+from enginesmith_shared.system.hashing import BackgroundSha256
 from enginesmith_worker.agent.lease import HeldLease
 from enginesmith_worker.isolation.messages import disk_error
 
@@ -43,7 +43,7 @@ class _Bundle(Blob):
 
     @classmethod
     def packing(cls, members: Path, manifest: Manifest) -> _Bundle:
-        digest, size = hashlib.sha256(), 0
+        digest, size = BackgroundSha256(), 0
         for chunk in bundle_chunks(manifest, members):
             digest.update(chunk)
             size += len(chunk)
