@@ -179,9 +179,9 @@ def test_a_submission_whose_answer_is_lost_makes_one_job(fleet, tmp_path):
 def test_a_damaged_input_is_never_built_and_is_uploaded_again(fleet, tmp_path):
     client, model = fleet.client(), scripted_model(tmp_path, padding=MEGABYTE)
     submit(client, model, wait=True)
-    copies = stored(fleet.folder, sha256_file(model.onnx))
-    assert len(copies) == 2, "the gateway's, and the one in a worker's cache"
-    for file in copies:
+    name = sha256_file(model.onnx)
+    wait_until(lambda: len(stored(fleet.folder, name)) == 2, "the gateway's copy, and one in a worker's cache")
+    for file in stored(fleet.folder, name):
         damage(file)
     submit(client, model, wait=True, cache=False, output=tmp_path / "again.tgz")
     assert_right_bundle(model, tmp_path / "again.tgz")

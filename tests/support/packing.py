@@ -3,14 +3,14 @@
 import tempfile
 from pathlib import Path
 
-from enginesmith_shared.formats.bundle import bundle_chunks, with_members
+from enginesmith_shared.formats.bundle import packer, with_members
 from enginesmith_shared.system.files import whole_file
 
 
 def write_bundle(path, folder, manifest):
     manifest = with_members(manifest, folder)
-    with whole_file(path) as staged, staged.open("wb") as file:
-        file.writelines(bundle_chunks(manifest, folder))
+    with whole_file(path) as staged, staged.open("wb") as file, packer(manifest, folder) as pack:
+        file.writelines(pack())
     return manifest
 
 

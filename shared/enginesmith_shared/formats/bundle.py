@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import tarfile
+import tempfile
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
@@ -13,7 +14,7 @@ from typing import IO, cast
 from isal import igzip, isal_zlib
 
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.formats.gzip_writer import gzip_chunks
+from enginesmith_shared.formats.gzip_writer import GzipWriter
 from enginesmith_shared.formats.manifest import MANIFEST, Manifest, Member
 from enginesmith_shared.formats.records import parse_record
 from enginesmith_shared.formats.stamp import require_within_limits
@@ -40,9 +41,12 @@ def with_members(manifest: Manifest, folder: Path) -> Manifest:
     return manifest.model_copy(update={"members": members})
 
 
-def bundle_chunks(manifest: Manifest, folder: Path) -> Iterator[bytes]:
-    """The bundle of the manifest's members, which lie below `folder`. Every call gives the same bytes."""
-    return gzip_chunks(_tar_chunks(manifest, folder))
+@contextmanager
+def packer(manifest: Manifest, folder: Path) -> Iterator[Callable[[], Iterator[bytes]]]:
+    """Yields a function that packs the manifest's members, which lie below `folder`. Each call gives the same bytes."""
+    with tempfile.TemporaryFile(dir=folder) as spool:
+        writer = GzipWriter(spool)
+        yield lambda: writer.chunks(_tar_chunks(manifest, folder))
 
 
 def read_manifest(path: StrPath) -> Manifest:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import struct
 from collections.abc import Iterable, Iterator
+from typing import IO
 
 from isal import isal_zlib
 
@@ -14,14 +16,30 @@ _TRIAL_BYTES, _TRIALS = 8 << 10, 4
 _WORTHWHILE = 0.9  # float weights come to about 0.93
 
 
-def gzip_chunks(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """One gzip member, which any reader opens. Each chunk, best about a MiB, is compressed or stored by itself."""
-    yield _HEADER
-    crc = size = 0
-    for chunk in chunks:
-        crc, size = isal_zlib.crc32(chunk, crc), size + len(chunk)
-        yield _deflated(chunk) if _shrinks(chunk) else b"".join(_stored(chunk))
-    yield _LAST_BLOCK + struct.pack("<II", crc, size & 0xFFFFFFFF)
+class GzipWriter:
+    """Writes one stream any number of times, with the same bytes each time.
+
+    ISA-L now and then compresses the same input differently, so its blocks are made once and kept in `spool`.
+    """
+
+    def __init__(self, spool: IO[bytes]) -> None:
+        self._spool = spool
+        self._extents: list[tuple[int, int]] = []
+        """Of each chunk's blocks in the spool. Empty for a chunk that is stored."""
+
+    def chunks(self, content: Iterable[bytes]) -> Iterator[bytes]:
+        """One gzip member, which any reader opens. Each chunk, best about a MiB, is compressed or stored by itself."""
+        yield _HEADER
+        crc = size = 0
+        for number, chunk in enumerate(content):
+            crc, size = isal_zlib.crc32(chunk, crc), size + len(chunk)
+            if number == len(self._extents):
+                end = self._spool.seek(0, os.SEEK_END)
+                self._extents.append((end, self._spool.write(_deflated(chunk)) if _shrinks(chunk) else 0))
+            start, length = self._extents[number]
+            self._spool.seek(start)
+            yield self._spool.read(length) if length else b"".join(_stored(chunk))
+        yield _LAST_BLOCK + struct.pack("<II", crc, size & 0xFFFFFFFF)
 
 
 def _stored(chunk: bytes) -> Iterator[bytes | memoryview]:

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from enginesmith_shared.errors import EnginesmithError, InputError, ServiceError
-from enginesmith_shared.formats.bundle import bundle_chunks
-from enginesmith_shared.formats.manifest import Manifest
+from enginesmith_shared.formats.bundle import packer
 from enginesmith_shared.protocol.blobs import Blob, upload
 from enginesmith_shared.protocol.connection import Connection
 from enginesmith_shared.protocol.rest import Artifact, JobError, JobReport
@@ -37,20 +36,20 @@ class Built:
 
 @dataclass(frozen=True)
 class _Bundle(Blob):
-    """Packed from its members' folder each time that it is read, so the worker's disk never holds a second copy."""
+    """Packed from its members' folder each time that it is read, so the weights are not written again."""
 
-    manifest: Manifest
+    pack: Callable[[], Iterator[bytes]]
 
     @classmethod
-    def packing(cls, members: Path, manifest: Manifest) -> _Bundle:
+    def packing(cls, members: Path, pack: Callable[[], Iterator[bytes]]) -> _Bundle:
         digest, size = BackgroundSha256(), 0
-        for chunk in bundle_chunks(manifest, members):
+        for chunk in pack():
             digest.update(chunk)
             size += len(chunk)
-        return cls(members, digest.hexdigest(), size, manifest)
+        return cls(members, digest.hexdigest(), size, pack)
 
     def chunks(self) -> Iterator[bytes]:
-        return bundle_chunks(self.manifest, self.path)
+        return self.pack()
 
 
 @dataclass(frozen=True)
@@ -64,8 +63,9 @@ class Delivery:
             built = result
             try:
                 held.set_stage("storing the bundle")
-                bundle = _Bundle.packing(built.members, built.report.manifest)
-                return self._holding(held, lambda: self._publish(held, bundle, built))
+                with packer(built.report.manifest, built.members) as pack:
+                    bundle = _Bundle.packing(built.members, pack)
+                    return self._holding(held, lambda: self._publish(held, bundle, built))
             except EnginesmithError as error:
                 # Another build would find the disk as full, or the bundle as large.
                 is_final = isinstance(error, InputError) or error.code == "storage_full"
