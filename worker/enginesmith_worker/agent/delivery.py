@@ -36,7 +36,7 @@ class Built:
 
 @dataclass(frozen=True)
 class _Bundle(Blob):
-    """Packed from its members' folder each time that it is read, so the weights are not written again."""
+    """Packed from its members' folder each time that it is read, so only what compresses is written again."""
 
     pack: Callable[[], Iterator[bytes]]
 
