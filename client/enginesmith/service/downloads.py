@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import shutil
-import sys
-import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from enginesmith.service.progress import Progress
+from enginesmith.service.replacing import replacing
 from enginesmith_shared.errors import InputError, ServiceError
 from enginesmith_shared.protocol.blobs import download
 from enginesmith_shared.protocol.connection import Connection
@@ -36,45 +34,21 @@ def save_bundle(connection: Connection, job: Job, output: StrPath, progress: Pro
     assert job.artifact
     target, size = Path(output).expanduser(), job.artifact.size
     part = environment.home() / "downloads" / job.artifact.sha256
-    with _freeing_in_background() as free_later, whole_file(target) as staged:
-        free_later(target, staged.parent)
+    with replacing(target) as (staged, on_written):
+
+        def on_bytes(done: int) -> None:
+            on_written(done)
+            progress.transfer(f"download {target.name}", done, size)
+
         with suppress(OSError):
             shutil.move(part, staged)
         try:
-            download(
-                connection,
-                f"/v1/jobs/{job.id}/artifact",
-                job.artifact.sha256,
-                staged,
-                lambda done: progress.transfer(f"download {target.name}", done, size),
-            )
+            download(connection, f"/v1/jobs/{job.id}/artifact", job.artifact.sha256, staged, on_bytes)
         except (ServiceError, KeyboardInterrupt):
             with suppress(OSError):
                 _keep(staged, part)
             raise
     return target
-
-
-@contextmanager
-def _freeing_in_background() -> Iterator[Callable[..., None]]:
-    """Yields a function to call with the paths that the block will remove, which it then holds open.
-
-    Freeing their disk space can take as long as writing the new file, so a thread closes them afterwards. Their
-    cached pages go at once, for the new file to reuse.
-    """
-    held = ExitStack()
-
-    def free_later(*paths: Path) -> None:
-        if sys.platform == "linux":
-            for path in paths:
-                with suppress(OSError):
-                    held.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
-                    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-
-    try:
-        yield free_later
-    finally:
-        threading.Thread(target=held.close, name="free", daemon=True).start()
 
 
 def _keep(staged: Path, part: Path) -> None:
