@@ -31,7 +31,7 @@ from enginesmith_server.db.tables import jobs, tallies
 from enginesmith_server.serving import Server
 from enginesmith_server.settings import Settings
 from enginesmith_server.tokens import Role, create_token
-from enginesmith_shared.formats.signature import Dim, InputRange
+from enginesmith_shared.formats.ranges import Dim, InputRange
 from enginesmith_shared.protocol.rest import Artifact, Job, JobEvent, JobState
 
 FEW, MANY = 10_000, 100_000

@@ -7,7 +7,7 @@ from enginesmith.verification.evidence import read_evidence
 from enginesmith_shared.formats.bundle import read_manifest
 from enginesmith_shared.formats.manifest import GRAPH_CHECK, MemoryFigures
 from enginesmith_shared.options import BuildOptions
-from enginesmith_shared.protocol.rest import JobReport
+from enginesmith_shared.protocol.reports import JobReport
 from tests.gateway.harness import ok, refused
 from tests.support.bundles import bundle_for
 from tests.support.models import prepare_points

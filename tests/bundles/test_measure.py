@@ -10,8 +10,8 @@ from enginesmith_shared.formats.bundle import read_manifest
 from enginesmith_shared.formats.manifest import GRAPH_CHECK, BuiltBy, MemoryFigures
 from enginesmith_shared.formats.reference import read_reference
 from enginesmith_shared.formats.samples import Sample, write_samples
+from enginesmith_shared.protocol.fleet import WorkerTarget
 from enginesmith_shared.protocol.loading import FOREIGN_BUNDLES, needs_to_load, runs
-from enginesmith_shared.protocol.rest import WorkerTarget
 from enginesmith_shared.protocol.specs import MeasureSpec
 from enginesmith_worker.jobs.measure import loading_features, run_measure
 from enginesmith_worker.jobs.task import JobTask

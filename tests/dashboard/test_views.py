@@ -17,7 +17,7 @@ from enginesmith_shared.formats.samples import Sample, read_samples, write_sampl
 from enginesmith_shared.formats.stamp import Stamp, write_stamp
 from enginesmith_shared.options import OPTIONS, BuildOptions
 from enginesmith_shared.protocol.features import features
-from enginesmith_shared.protocol.rest import JobReport
+from enginesmith_shared.protocol.reports import JobReport
 from enginesmith_worker.jobs.build.request import BuildRequest
 from tests.building.helpers import Files, needs_rtx
 from tests.dashboard.pages import button, card, fact, open_job

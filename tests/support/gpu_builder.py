@@ -8,7 +8,7 @@ from pathlib import Path
 
 from enginesmith_runtime import devices
 from enginesmith_shared.errors import BuildError
-from enginesmith_shared.protocol.rest import WorkerTarget
+from enginesmith_shared.protocol.fleet import WorkerTarget
 from enginesmith_worker.builders import register_builder
 from tests.support.builders import ScriptedBuilder
 

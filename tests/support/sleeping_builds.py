@@ -7,7 +7,7 @@ from enginesmith_shared.formats.bundle import with_members
 from enginesmith_shared.formats.manifest import BuiltBy, Manifest
 from enginesmith_shared.formats.onnx_outline import read_outline
 from enginesmith_shared.formats.stamp import read_stamp
-from enginesmith_shared.protocol.rest import JobReport
+from enginesmith_shared.protocol.reports import JobReport
 from enginesmith_worker.jobs.handlers import HANDLERS
 from tests.support.builders import act
 

@@ -9,7 +9,7 @@ from enginesmith.doctor.findings import Finding
 from enginesmith_shared.errors import InputError, ServiceError
 from enginesmith_shared.protocol.broker import MEMORY_BROKER, parse_broker_url
 from enginesmith_shared.protocol.connection import Connection, parse_server
-from enginesmith_shared.protocol.rest import TargetInfo
+from enginesmith_shared.protocol.fleet import TargetInfo
 from enginesmith_shared.system import environment
 from enginesmith_shared.system.extras import require
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from enginesmith.service.downloads import check_output, save_bundle
 from enginesmith.service.failures import require_success
 from enginesmith.service.link import ServiceLink
-from enginesmith.service.measurement import Measurement
 from enginesmith.service.option_parameters import with_option_parameters
 from enginesmith.service.progress import Progress
 from enginesmith.service.queries import job_filters, job_route
@@ -18,20 +17,13 @@ from enginesmith.service.submission import Submission
 from enginesmith_shared.errors import BuildError, EnginesmithError, InputError
 from enginesmith_shared.options import parse_options
 from enginesmith_shared.protocol.connection import ANSWER_SECONDS
-from enginesmith_shared.protocol.rest import (
-    Cancelled,
-    CancelRequest,
-    Job,
-    JobPage,
-    JobState,
-    LogPage,
-    TargetInfo,
-    Waiting,
-    WorkerInfo,
-    WorkerRequest,
-)
+from enginesmith_shared.protocol.rest import Cancelled, CancelRequest, Job, JobPage, JobState, LogPage, Waiting
 from enginesmith_shared.system import environment
 from enginesmith_shared.system.files import StrPath, existing_file
+
+if TYPE_CHECKING:
+    from enginesmith.service.measurement import Measurement
+    from enginesmith_shared.protocol.fleet import TargetInfo, WorkerInfo
 
 _POLL_SECONDS = 20.0
 _BULK_SECONDS = 300.0
@@ -126,6 +118,8 @@ class Client:
 
         Nothing is rebuilt. The other keywords, the result and the errors are those of `compile`.
         """
+        from enginesmith.service.measurement import Measurement
+
         files = existing_file(bundle, "bundle"), existing_file(npz, "npz")
         if output is not None:
             check_output(output, files)
@@ -247,16 +241,25 @@ class Client:
 
     def drain(self, worker: str) -> WorkerInfo:
         """Give a worker no more jobs until `resume`. It finishes the one in hand. For admins."""
-        return self._link.ask(WorkerInfo, "POST", "/v1/workers/drain", WorkerRequest.model_construct(name=worker))
+        return self._change_worker("drain", worker)
 
     def resume(self, worker: str) -> WorkerInfo:
-        return self._link.ask(WorkerInfo, "POST", "/v1/workers/resume", WorkerRequest.model_construct(name=worker))
+        return self._change_worker("resume", worker)
 
     def targets(self) -> list[TargetInfo]:
+        from enginesmith_shared.protocol.fleet import TargetInfo
+
         return self._link.ask(list[TargetInfo], "GET", "/v1/targets", worker=True)
 
     def workers(self) -> list[WorkerInfo]:
+        from enginesmith_shared.protocol.fleet import WorkerInfo
+
         return self._link.ask(list[WorkerInfo], "GET", "/v1/workers", worker=True)
+
+    def _change_worker(self, action: str, name: str) -> WorkerInfo:
+        from enginesmith_shared.protocol.fleet import WorkerInfo, WorkerRequest
+
+        return self._link.ask(WorkerInfo, "POST", f"/v1/workers/{action}", WorkerRequest.model_construct(name=name))
 
     def _submit(self, submission: Submission | Measurement) -> Job:
         try:

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from enginesmith import terminal
-from enginesmith_shared.formats.bundle import read_manifest
-from enginesmith_shared.formats.manifest import Manifest
-from enginesmith_shared.formats.signature import Dim, InputRange
-from enginesmith_shared.protocol.rest import Job, JobEvent, Waiting, WorkerInfo
+from enginesmith_shared.formats.ranges import Dim, InputRange
+from enginesmith_shared.protocol.rest import Job, JobEvent, Waiting
 from enginesmith_shared.system.sizes import format_bytes
 
-_KEPT_NODES_SHOWN = 10
+if TYPE_CHECKING:
+    from enginesmith_shared.protocol.fleet import WorkerInfo
+
 _UNCHECKED = "unchecked: prepare took it as given, so the engine may be wrong at some sizes in it"
 
 
@@ -87,21 +88,18 @@ def bundle_line(job: Job, path: Path) -> str:
 
 def show_notices(job: Job, bundle: Path | None) -> None:
     """What the gateway and the build had to say."""
-    notices = [*job.notices, *(_bundle_notices(read_manifest(bundle)) if bundle else ())]
+    notices = [*job.notices, *(_bundle_notices(job, bundle) if bundle else ())]
     for text in dict.fromkeys(notices):
         terminal.notice(text)
 
 
-def _bundle_notices(manifest: Manifest) -> list[str]:
-    notices = list(manifest.notices)
-    if kept := manifest.precision_report.kept_fp32:
-        lines = [f"{node.name} ({node.op_type}): {node.reason}" for node in kept[:_KEPT_NODES_SHOWN]]
-        if len(kept) > len(lines):
-            lines.append(f"and {len(kept) - len(lines)} more, which the bundle's manifest.json lists")
-        notices.append("\n  ".join([f"kept in fp32, {len(kept)} of the nodes:", *lines]))
-    if manifest.not_measured:
-        notices.append(f"not measured: {manifest.not_measured}")
-    return notices
+def _bundle_notices(job: Job, bundle: Path) -> tuple[str, ...]:
+    if job.bundle_notices is not None:
+        return job.bundle_notices
+    from enginesmith_shared.formats.bundle import read_manifest
+
+    manifest = read_manifest(bundle)
+    return manifest.notices + manifest.bundle_notices()
 
 
 def _state(job: Job) -> str:

@@ -13,7 +13,6 @@ from enginesmith.service.gateway_check import ask_support, gateway_accepts
 from enginesmith.service.progress import Progress
 from enginesmith.service.sending import post_job, upload_and_post
 from enginesmith_shared.errors import BuildError, InputError, ServiceError
-from enginesmith_shared.formats.signature import Signature
 from enginesmith_shared.protocol.blobs import Blob
 from enginesmith_shared.protocol.connection import Connection
 from enginesmith_shared.protocol.rest import Job, JobRequest
@@ -22,6 +21,7 @@ from enginesmith_shared.targets import parse_target
 
 if TYPE_CHECKING:
     from enginesmith_shared.formats.onnx_files import OnnxFile
+    from enginesmith_shared.formats.signature import Signature
 
 
 class Submission:

@@ -11,7 +11,7 @@ from sqlalchemy import ColumnElement, Connection, Row, select
 
 from enginesmith_server.db.tables import builds, service, workers
 from enginesmith_shared.protocol.features import FIRST_RELEASE
-from enginesmith_shared.protocol.rest import WorkerTarget
+from enginesmith_shared.protocol.fleet import WorkerTarget
 from enginesmith_shared.protocol.workers import Announcement
 from enginesmith_shared.targets import devices_named, nominal_gigabytes, parse_target
 

@@ -19,14 +19,8 @@ from enginesmith_server.jobs.transitions import result_fields, update_build
 from enginesmith_server.preflight.facts import ModelFacts
 from enginesmith_server.tokens import Caller
 from enginesmith_shared.options import BuildOptions
-from enginesmith_shared.protocol.rest import (
-    AnyJobRequest,
-    Artifact,
-    Job,
-    JobEvent,
-    JobReport,
-    JobState,
-)
+from enginesmith_shared.protocol.reports import JobReport
+from enginesmith_shared.protocol.rest import AnyJobRequest, Artifact, Job, JobEvent, JobState
 from enginesmith_shared.protocol.specs import JobSpec
 
 

@@ -26,12 +26,8 @@ from enginesmith_server.preflight.reader_process import reader_process
 from enginesmith_server.settings import Settings
 from enginesmith_shared.options import BuildOptions
 from enginesmith_shared.precisions import Precision
-from enginesmith_shared.protocol.rest import (
-    AnyJobRequest,
-    Job,
-    JobState,
-    parse_request,
-)
+from enginesmith_shared.protocol.request_kinds import parse_request
+from enginesmith_shared.protocol.rest import AnyJobRequest, Job, JobState
 from enginesmith_shared.targets import parse_target
 
 

@@ -14,7 +14,8 @@ from enginesmith_server.jobs.measuring import record_own_bundle
 from enginesmith_server.jobs.records import change_job, read_job, tally, waiting_jobs
 from enginesmith_server.preflight.facts import bands
 from enginesmith_shared.formats.failed_runs import failure_notices
-from enginesmith_shared.protocol.rest import Artifact, Job, JobError, JobReport, JobState
+from enginesmith_shared.protocol.reports import JobReport
+from enginesmith_shared.protocol.rest import Artifact, Job, JobError, JobState
 from enginesmith_shared.targets import devices_named, parse_target
 
 FAILURES = "failures"
@@ -43,6 +44,7 @@ def result_fields(job: Job, artifact: Artifact, report: JobReport, device: str |
         "unchecked": report.manifest.unchecked,
         "device": device,
         "notices": notices,
+        "bundle_notices": report.manifest.bundle_notices(),
         "samples_failed": bool(failures),
     }
 

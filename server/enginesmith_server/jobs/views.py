@@ -16,7 +16,8 @@ from enginesmith_server.fleet.queue import busy_processes
 from enginesmith_server.fleet.registry import Worker, WorkerRegistry
 from enginesmith_server.jobs.filters import JobFilter
 from enginesmith_server.jobs.records import UNFINISHED, read_job
-from enginesmith_shared.protocol.rest import Artifact, Filters, Job, Overview, TargetInfo, WorkerInfo
+from enginesmith_shared.protocol.fleet import Filters, Overview, TargetInfo, WorkerInfo
+from enginesmith_shared.protocol.rest import Artifact, Job
 
 WINDOW_HOURS = 24
 _LISTED_SECONDS = 7 * 24 * 3600  # how long a worker that is gone stays in the list

@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from enginesmith_shared.formats.manifest import MemoryFigures
-from enginesmith_shared.formats.ranges import Range
+from enginesmith_shared.formats.ranges import InputRange, Range
 from enginesmith_shared.formats.records import Record
-from enginesmith_shared.formats.signature import InputRange, Signature
+from enginesmith_shared.formats.signature import Signature
 from enginesmith_shared.precisions import Precision
 from enginesmith_shared.protocol.rest import JobError
 

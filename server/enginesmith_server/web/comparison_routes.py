@@ -16,7 +16,7 @@ from enginesmith_shared.comparison.differences import Side, compare_sides
 from enginesmith_shared.comparison.records import Comparison
 from enginesmith_shared.formats.captures import OUTPUTS, REPORT, Captures, read_captures
 from enginesmith_shared.formats.manifest import CAPTURES, GRAPH_CHECK, Manifest
-from enginesmith_shared.protocol.rest import JobReport
+from enginesmith_shared.protocol.reports import JobReport
 from enginesmith_shared.system.sizes import format_bytes
 
 _READ_BYTES = 32 << 20

@@ -16,7 +16,7 @@ from enginesmith_server.tokens import Role
 from enginesmith_server.web.conditional import NOT_MODIFIED, tagged
 from enginesmith_server.web.routing import Call, open_router, router_for
 from enginesmith_shared import __version__
-from enginesmith_shared.protocol.rest import (
+from enginesmith_shared.protocol.fleet import (
     CallerInfo,
     Filters,
     Health,

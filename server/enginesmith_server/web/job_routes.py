@@ -26,14 +26,14 @@ from enginesmith_server.tokens import Role
 from enginesmith_server.web.conditional import NOT_MODIFIED, Wait, tagged
 from enginesmith_server.web.routing import RAW_BODY, Call, router_for
 from enginesmith_shared.precisions import Precision
+from enginesmith_shared.protocol.reports import JobReport
+from enginesmith_shared.protocol.request_kinds import REQUESTS
 from enginesmith_shared.protocol.rest import (
-    REQUESTS,
     AnyJobRequest,
     Cancelled,
     CancelRequest,
     Job,
     JobPage,
-    JobReport,
     JobState,
     LogPage,
     Waiting,

@@ -17,7 +17,8 @@ from enginesmith_server.db.database import storable
 from enginesmith_server.errors import ApiError, storage_full
 from enginesmith_server.log import log
 from enginesmith_shared.errors import EnginesmithError, did_you_mean
-from enginesmith_shared.protocol.rest import REQUESTS, Problem
+from enginesmith_shared.protocol.request_kinds import REQUESTS
+from enginesmith_shared.protocol.rest import Problem
 
 MEDIA_TYPE = "application/problem+json"
 _DATABASE_FAULTS = (

@@ -20,6 +20,7 @@ CAPTURES = "captures"
 """The folder of the engine's own captures."""
 GRAPH_CHECK = "graph-check"
 """The folder of the builder's graph run on a CPU, for an engine that could not be run."""
+_KEPT_NODES_SHOWN = 10
 _PRECISIONS_OF_VERSION_1 = ("fp32", "fp16", "bf16", "int8")
 
 
@@ -116,6 +117,18 @@ class Manifest(StoredSignature):
     build_seconds: float | None = None
     members: dict[str, Member] = Field(default_factory=dict)
     """Every file but the manifest itself."""
+
+    def bundle_notices(self) -> tuple[str, ...]:
+        """In words, the nodes that were kept in fp32 and why the engine was not measured."""
+        notices = []
+        if kept := self.precision_report.kept_fp32:
+            lines = [f"{node.name} ({node.op_type}): {node.reason}" for node in kept[:_KEPT_NODES_SHOWN]]
+            if len(kept) > len(lines):
+                lines.append(f"and {len(kept) - len(lines)} more, which the bundle's manifest.json lists")
+            notices.append("\n  ".join([f"kept in fp32, {len(kept)} of the nodes:", *lines]))
+        if self.not_measured:
+            notices.append(f"not measured: {self.not_measured}")
+        return tuple(notices)
 
     def _needs_version_2(self) -> bool:
         built = self.built_by

@@ -91,3 +91,23 @@ class ValueRange(Record):
     min: tuple[int, ...]
     opt: tuple[int, ...]
     max: tuple[int, ...]
+
+
+class Dim(Record):
+    """One axis of one input. All three sizes are equal for a fixed axis, which has no symbol."""
+
+    min: int
+    opt: int
+    max: int
+    symbol: str | None = None
+    step: Step | None = None
+    follows: str | None = None
+    """Its relation to other symbols, such as `P+S`."""
+
+
+class InputRange(Record):
+    """An input as `inspect` and a job's JSON show it."""
+
+    name: str
+    dtype: str
+    dims: tuple[Dim, ...]

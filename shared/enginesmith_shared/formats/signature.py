@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 from pydantic import Field, model_validator
 
 from enginesmith_shared.errors import InputError, InvalidShapeError, did_you_mean
-from enginesmith_shared.formats.ranges import MAX_SIZE, Range, Relation, Step, ValueRange
+from enginesmith_shared.formats.ranges import MAX_SIZE, Dim, InputRange, Range, Relation, Step, ValueRange
 from enginesmith_shared.formats.records import Record
 
 Shapes = Mapping[str, Sequence[int]]
@@ -70,26 +70,6 @@ class Capacity(Record):
     symbol: str | None = None
     lines: tuple[tuple[float, float], ...] = ()
     """(slope, intercept) over the size of `symbol`. The least of them is the first guess, and without any, `opt` is."""
-
-
-class Dim(Record):
-    """One axis of one input. All three sizes are equal for a fixed axis, which has no symbol."""
-
-    min: int
-    opt: int
-    max: int
-    symbol: str | None = None
-    step: Step | None = None
-    follows: str | None = None
-    """Its relation to other symbols, such as `P+S`."""
-
-
-class InputRange(Record):
-    """An input as `inspect` and a job's JSON show it."""
-
-    name: str
-    dtype: str
-    dims: tuple[Dim, ...]
 
 
 S = TypeVar("S", bound="Signature")

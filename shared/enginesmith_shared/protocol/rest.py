@@ -22,23 +22,21 @@ POST /workers/drain, /resume    WorkerRequest -> WorkerInfo
 GET  /overview                  -> Overview
 GET  /filters                   -> Filters
 GET  /caller                    -> CallerInfo
+
+Those that a compile has no use for are in `fleet`, `reports` and `request_kinds`, which it then need not load.
 """
 
 from __future__ import annotations
 
-import json
 from datetime import datetime
 from enum import Enum
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import ConfigDict, Field, field_serializer, field_validator, model_validator
 
-from enginesmith_shared.formats.captures import CaptureReport
-from enginesmith_shared.formats.manifest import Manifest
-from enginesmith_shared.formats.ranges import Range
+from enginesmith_shared.formats.ranges import InputRange, Range
 from enginesmith_shared.formats.records import Record
-from enginesmith_shared.formats.signature import InputRange
-from enginesmith_shared.protocol.specs import SPECS, BuildSpec, JobSpec, Sha256, kind_of
+from enginesmith_shared.protocol.specs import SPECS, BuildSpec, JobSpec, Sha256
 
 ByteCount = Annotated[int, Field(ge=0, lt=2**62)]
 Label = Annotated[str, Field(min_length=1, max_length=300, pattern=r"^[^\x00-\x1f]*$")]
@@ -123,18 +121,6 @@ class JobRequest(BuildSpec, AnyJobRequest):
     model_config = AnyJobRequest.model_config
 
 
-REQUESTS: dict[str, type[AnyJobRequest]] = {
-    kind: JobRequest if spec is BuildSpec else type(f"{kind.title()}Request", (spec, AnyJobRequest), {})
-    for kind, spec in SPECS.items()
-}
-"""The body that submits each kind of job."""
-
-
-def parse_request(text: str) -> AnyJobRequest:
-    fields = json.loads(text)
-    return REQUESTS[kind_of(fields)].model_validate(fields)
-
-
 class JobError(Record):
     code: str
     message: str
@@ -192,6 +178,8 @@ class Job(Record):
     unchecked: bool = False
     """Whether `prepare --unchecked` took the ranges of `inputs` as they were given."""
     notices: tuple[str, ...] = ()
+    bundle_notices: tuple[str, ...] | None = None
+    """What its bundle keeps in fp32, and why it was not measured. Release 0.1 left these to the manifest."""
     samples_failed: bool = False
     """Whether its engine or graph check raised an error on some sample. The first of `notices` gives the sizes."""
     artifact: Artifact | None = None
@@ -260,97 +248,9 @@ class Cancelled(Record):
     cancelled: int
 
 
-class Filters(Record):
-    """The values that stored jobs have."""
-
-    targets: tuple[str, ...]
-    owners: tuple[str, ...]
-
-
-class CallerInfo(Record):
-    name: str
-    role: str
-    max_priority: int | None = None
-    max_queued: int | None = None
-    expires_at: datetime | None = None
-
-
 class LogPage(Record):
     lines: tuple[str, ...]
     next: int
     """Pass as `after` to get what follows."""
     finished: bool
     """Whether the log is complete, with nothing after `next`."""
-
-
-class JobReport(Record):
-    manifest: Manifest
-    captures: CaptureReport | None = None
-    graph_check: CaptureReport | None = None
-    """The runs of the builder's graph on a CPU, for an engine that could not be run."""
-
-
-class WorkerTarget(Record):
-    target: Label
-    """A canonical name that jobs may ask for; `sm_87`, `sm_87-trt10` and `sm_87-trt10.3` are announced apart."""
-    builder: Label
-    """The builder and its exact version and platform, which is part of the cache key."""
-    device: str
-    memory_bytes: ByteCount | None = None
-    """Of the device that will run the engine; None where the worker builds without it."""
-    features: tuple[Label, ...] | None = None
-    """The job kinds, options, precisions, formats and rewrites that it knows. A builder leaves it to the worker."""
-
-
-class WithdrawnTarget(Record):
-    """One that a worker cannot build for, or for `rtx` cannot measure, until its GPU works again."""
-
-    target: Label
-    """Its name, or the backend's if it never started."""
-    reason: str
-
-
-class WorkerInfo(Record):
-    name: str
-    version: str
-    targets: tuple[WorkerTarget, ...]
-    withdrawn: tuple[WithdrawnTarget, ...] = ()
-    last_heartbeat: datetime
-    live: bool
-    draining: bool = False
-    job: str | None = None
-    state: str | None = None
-    """`idle`, `building`, `draining`, `drained`, `stopped` if it left in order, or `lost`."""
-    drained_by: str | None = None
-    """Who has had it take no more jobs."""
-
-
-class WorkerRequest(RequestBody):
-    name: Label
-
-
-class TargetInfo(Record):
-    target: str
-    workers: int
-    """Live ones."""
-    devices: tuple[str, ...]
-    builders: tuple[str, ...]
-    queued: int
-    running: int
-    longest_wait_seconds: float | None = None
-
-
-class Overview(Record):
-    targets: tuple[TargetInfo, ...]
-    window_hours: int
-    """The counts below cover jobs of this many last hours."""
-    submitted: int
-    succeeded: int
-    failed: int
-    cancelled: int
-    cache_hits: int
-
-
-class Health(Record):
-    status: str = "ok"
-    version: str

@@ -7,18 +7,20 @@ import json
 from abc import abstractmethod
 from collections.abc import Mapping
 from pathlib import PurePosixPath
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, SerializerFunctionWrapHandler, ValidationError, model_serializer
 
 from enginesmith_shared import __version__
 from enginesmith_shared.errors import InputError
-from enginesmith_shared.formats.manifest import Manifest
 from enginesmith_shared.formats.records import Record
 from enginesmith_shared.options import MOST_PLUGINS, OPTIONS, BuildOptions
 from enginesmith_shared.precisions import Precision
 from enginesmith_shared.protocol.features import features
 from enginesmith_shared.system.files import is_contained
+
+if TYPE_CHECKING:
+    from enginesmith_shared.formats.manifest import Manifest
 
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 

@@ -17,15 +17,9 @@ from typing import Any
 from pydantic import Field
 
 from enginesmith_shared.formats.records import Record
-from enginesmith_shared.protocol.rest import (
-    Artifact,
-    JobError,
-    JobReport,
-    Label,
-    RequestBody,
-    WithdrawnTarget,
-    WorkerTarget,
-)
+from enginesmith_shared.protocol.fleet import WithdrawnTarget, WorkerTarget
+from enginesmith_shared.protocol.reports import JobReport
+from enginesmith_shared.protocol.rest import Artifact, JobError, Label, RequestBody
 from enginesmith_shared.protocol.specs import Sha256
 
 PROTOCOL_VERSION = 1

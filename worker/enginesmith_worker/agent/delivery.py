@@ -14,7 +14,8 @@ from enginesmith_shared.errors import EnginesmithError, InputError, ServiceError
 from enginesmith_shared.formats.bundle import packer
 from enginesmith_shared.protocol.blobs import Blob, upload
 from enginesmith_shared.protocol.connection import Connection
-from enginesmith_shared.protocol.rest import Artifact, JobError, JobReport
+from enginesmith_shared.protocol.reports import JobReport
+from enginesmith_shared.protocol.rest import Artifact, JobError
 from enginesmith_shared.system.hashing import BackgroundSha256
 from enginesmith_worker.agent.lease import HeldLease
 from enginesmith_worker.isolation.messages import disk_error

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from enginesmith_shared.backends import BACKENDS, Backend
 from enginesmith_shared.errors import InputError
+from enginesmith_shared.protocol.fleet import WithdrawnTarget, WorkerTarget
 from enginesmith_shared.protocol.loading import FOREIGN_BUNDLES
-from enginesmith_shared.protocol.rest import WithdrawnTarget, WorkerTarget
 from enginesmith_shared.targets import parse_target
 from enginesmith_worker.isolation.messages import ChildMessage, ChildRequest
 from enginesmith_worker.isolation.supervisor import Supervisor

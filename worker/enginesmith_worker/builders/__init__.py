@@ -9,7 +9,7 @@ from enginesmith_shared.errors import BuildError, EnginesmithError, InputError
 from enginesmith_shared.formats.manifest import BuiltBy, MemoryFigures
 from enginesmith_shared.options import OPTIONS
 from enginesmith_shared.protocol.features import ANY_OPERATOR, features
-from enginesmith_shared.protocol.rest import WorkerTarget
+from enginesmith_shared.protocol.fleet import WorkerTarget
 from enginesmith_shared.targets import parse_target
 from enginesmith_worker.builders.base import Builder, BuildTask, Built
 from enginesmith_worker.builders.cpu import CpuBuilder

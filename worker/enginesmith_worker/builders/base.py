@@ -12,7 +12,7 @@ from enginesmith_shared.formats.manifest import BuiltBy, MemoryFigures, PluginLi
 from enginesmith_shared.formats.samples import Sample
 from enginesmith_shared.formats.signature import Signature
 from enginesmith_shared.options import OPTIONS, BuildOptions, flag_of
-from enginesmith_shared.protocol.rest import WorkerTarget
+from enginesmith_shared.protocol.fleet import WorkerTarget
 from enginesmith_shared.targets import Target
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from enginesmith_runtime.devices import platform_name
 from enginesmith_shared.formats.manifest import BuiltBy
-from enginesmith_shared.protocol.rest import WorkerTarget
+from enginesmith_shared.protocol.fleet import WorkerTarget
 from enginesmith_shared.system.extras import require
 from enginesmith_shared.system.timing import cpu_name
 from enginesmith_shared.targets import Target

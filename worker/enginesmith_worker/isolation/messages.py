@@ -6,7 +6,9 @@ from pydantic import Field
 
 from enginesmith_shared.backends import Backend
 from enginesmith_shared.formats.records import Record
-from enginesmith_shared.protocol.rest import JobError, JobReport, WorkerTarget
+from enginesmith_shared.protocol.fleet import WorkerTarget
+from enginesmith_shared.protocol.reports import JobReport
+from enginesmith_shared.protocol.rest import JobError
 from enginesmith_worker.jobs.task import JobTask
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from enginesmith_shared.protocol.rest import JobReport
+from enginesmith_shared.protocol.reports import JobReport
 from enginesmith_worker.jobs.build.bundle import run_build
 from enginesmith_worker.jobs.measure import run_measure
 from enginesmith_worker.jobs.task import JobTask

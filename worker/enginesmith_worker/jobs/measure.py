@@ -14,8 +14,9 @@ from enginesmith_shared.formats.bundle import unpack_bundle, with_members
 from enginesmith_shared.formats.captures import write_captures
 from enginesmith_shared.formats.manifest import BUILD_LOG, CAPTURES, GRAPH_CHECK
 from enginesmith_shared.formats.samples import fit_samples, read_samples, samples_for
+from enginesmith_shared.protocol.fleet import WorkerTarget
 from enginesmith_shared.protocol.loading import installed_plugins, runs
-from enginesmith_shared.protocol.rest import JobReport, WorkerTarget
+from enginesmith_shared.protocol.reports import JobReport
 from enginesmith_shared.protocol.specs import MeasureSpec
 from enginesmith_shared.targets import parse_target
 from enginesmith_worker.build_log import log, logging_to

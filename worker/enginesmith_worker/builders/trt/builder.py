@@ -16,7 +16,7 @@ from enginesmith_shared.backends import BACKENDS, Backend
 from enginesmith_shared.errors import BuildError
 from enginesmith_shared.formats.manifest import BuiltBy
 from enginesmith_shared.options import BuildOptions
-from enginesmith_shared.protocol.rest import WorkerTarget
+from enginesmith_shared.protocol.fleet import WorkerTarget
 from enginesmith_shared.system.files import whole_file
 from enginesmith_shared.targets import JETSON_SMS, RTX_SMS, TENSORRT_SMS, Target
 from enginesmith_worker.build_log import log

@@ -21,7 +21,7 @@ from enginesmith_shared.formats.bundle import with_members
 from enginesmith_shared.formats.captures import Captures, write_captures
 from enginesmith_shared.formats.manifest import BUILD_LOG, BUILT_ONNX, CAPTURES, GRAPH_CHECK, BuiltBy, Manifest
 from enginesmith_shared.formats.onnx_files import save_mapped, save_onnx
-from enginesmith_shared.protocol.rest import JobReport
+from enginesmith_shared.protocol.reports import JobReport
 from enginesmith_shared.protocol.specs import BuildSpec
 from enginesmith_shared.system.extras import require
 from enginesmith_shared.targets import parse_target
