@@ -1,5 +1,6 @@
 """The entry point of the `enginesmith` command."""
 
+import gc
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
@@ -8,6 +9,7 @@ from enginesmith_shared.system.signals import exit_on_signals
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # most of what a command allocates is imports, which never become garbage
     with exit_on_signals(), _head_start(sys.argv[1:]):
         from enginesmith import cli  # only now, so that a Ctrl-C during its imports is handled too
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import importlib
 import sys
 from typing import Annotated, Any
@@ -102,8 +101,6 @@ def main(argv: list[str] | None = None) -> None:
     from enginesmith import terminal
     from enginesmith_shared.errors import EnginesmithError, file_error
 
-    if argv is None:  # the process is ours, and most of what it allocates is imports that never become garbage
-        gc.set_threshold(100_000)
     try:
         app(args=argv, prog_name="enginesmith")
     except (EnginesmithError, OSError) as raised:

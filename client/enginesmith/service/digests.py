@@ -16,18 +16,22 @@ _CHUNK_BYTES = 8 << 20  # large, because after each the thread must wait its tur
 
 
 class _Hasher(threading.Thread):
-    def __init__(self, path: Path) -> None:
+    """One thread for all the files, which leaves a core to the imports."""
+
+    def __init__(self, paths: list[Path]) -> None:
         super().__init__(name="hash", daemon=True)
-        self.path = path
-        self.digest: str | None = None
+        self.paths = paths
+        self.digests: dict[Path, str] = {}
 
     def run(self) -> None:
         # A bytearray would be zeroed with the interpreter's lock held.
-        sha256, buffer = hashlib.sha256(), memoryview(mmap.mmap(-1, _CHUNK_BYTES, access=mmap.ACCESS_COPY))
-        with suppress(OSError), self.path.open("rb") as file:
-            while count := file.readinto(buffer):
-                sha256.update(buffer[:count])
-            self.digest = sha256.hexdigest()
+        buffer = memoryview(mmap.mmap(-1, _CHUNK_BYTES, access=mmap.ACCESS_COPY))
+        for path in self.paths:
+            with suppress(OSError), path.open("rb") as file:
+                sha256 = hashlib.sha256()
+                while count := file.readinto(buffer):
+                    sha256.update(buffer[:count])
+                self.digests[path] = sha256.hexdigest()
 
 
 _ahead: dict[Path, _Hasher] = {}
@@ -36,9 +40,9 @@ _ahead: dict[Path, _Hasher] = {}
 @contextmanager
 def hashing_ahead(paths: Iterable[str]) -> Iterator[None]:
     """Within the block, `digest` of these files is already under way."""
-    for path in map(Path, filter(os.path.isfile, paths)):
-        _ahead[path] = _Hasher(path)
-        _ahead[path].start()
+    hasher = _Hasher(list(map(Path, filter(os.path.isfile, paths))))
+    _ahead.update(dict.fromkeys(hasher.paths, hasher))
+    hasher.start()
     try:
         yield
     finally:
@@ -48,4 +52,4 @@ def hashing_ahead(paths: Iterable[str]) -> Iterator[None]:
 def digest(path: Path) -> str:
     if hasher := _ahead.pop(path, None):
         hasher.join()
-    return (hasher and hasher.digest) or sha256_file(path)
+    return (hasher and hasher.digests.get(path)) or sha256_file(path)

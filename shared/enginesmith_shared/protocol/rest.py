@@ -87,10 +87,8 @@ class UploadTicket(Record):
     headers: dict[str, str] = Field(default_factory=dict)
 
 
-class AnyJobRequest(JobSpec, RequestBody):
+class AnyJobRequest(JobSpec):
     """A spec, and how its job is queued."""
-
-    model_config = ConfigDict(extra="forbid", defer_build=False)
 
     name: str | None = Field(default=None, max_length=1000)
     priority: int = Field(default=5, ge=0, le=9)
@@ -118,7 +116,7 @@ class AnyJobRequest(JobSpec, RequestBody):
 
 
 class JobRequest(BuildSpec, AnyJobRequest):
-    model_config = AnyJobRequest.model_config
+    model_config = RequestBody.model_config
 
 
 class JobError(Record):
