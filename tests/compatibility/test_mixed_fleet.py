@@ -91,6 +91,9 @@ def test_todays_client_and_worker_build_through_a_released_gateway(release, tmp_
         client, model = fleet.client(), scripted_model(tmp_path / "model")
         assert_built_once(client, submit(client, model), model)
         assert len(model.starts()) == 1  # so the release's plug-in ran in today's worker
+        flags = ["--precision", "fp16", "--keep-fp32", "MatMul_0"]
+        done = fleet.run(*compile_arguments(model, tmp_path / "m.tgz", *flags))
+        assert "MatMul_0 (MatMul)" in done.stderr  # from the bundle, since this gateway's jobs do not say
         with pytest.raises(InputError, match="workspace"):
             submit(client, model, arch_spec="rtx", workspace="1GiB")
         save_onnx(parse_model("g (float[4] x) => (float[?] y) { y = Det(x) }"), tmp_path / "det.onnx")

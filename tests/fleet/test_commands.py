@@ -72,13 +72,13 @@ def test_compile_builds_once_and_then_answers_from_the_cache(cli, tmp_path):
 
 
 def test_a_replaced_bundle_is_not_left_open(fleet, tmp_path):
-    model, output, client = scripted_model(tmp_path), tmp_path / "m.tgz", fleet.client()
+    model, output, client = scripted_model(tmp_path, padding=20 * MEGABYTE), tmp_path / "m.tgz", fleet.client()
     output.write_bytes(b"last week's")
     submit(client, model, wait=True, output=output)
     assert_right_bundle(model, output)
 
     def holds_it():
-        return any(str(output) in str(link.resolve()) for link in Path("/proc/self/fd").iterdir())
+        return any(str(tmp_path) in str(link.resolve()) for link in Path("/proc/self/fd").iterdir())
 
     wait_until(lambda: not holds_it(), "the old file to be closed")
 
@@ -97,6 +97,7 @@ def test_a_cache_hit_loads_no_heavy_library(fleet, tmp_path):
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and "urllib3" in imported
     assert not imported & {"numpy", "onnx", "onnx_ir", "sympy", "torch", "celery", "fastapi"}
+    assert "enginesmith_shared.formats.manifest" not in imported
 
 
 def test_a_first_compile_of_a_prepared_model_leaves_its_checks_to_the_gateway(fleet, tmp_path):
@@ -130,8 +131,11 @@ def test_weight_files_travel_and_are_part_of_the_cache_key(cli, tmp_path, locati
 
 def test_nodes_kept_in_fp32_are_shown(cli, tmp_path):
     flags = ["--precision", "FP16", "--keep-fp32", "MatMul_0"]
-    done = cli(*compile_arguments(scripted_model(tmp_path), tmp_path / "m.tgz", *flags))
-    assert done.returncode == 0 and "MatMul_0 (MatMul)" in done.stderr, done.stderr
+    arguments = compile_arguments(scripted_model(tmp_path), tmp_path / "m.tgz", *flags)
+    built, cached = cli(*arguments), cli(*arguments)
+    assert "from the cache" in cached.stdout
+    for done in (built, cached):
+        assert done.returncode == 0 and done.stderr.count("MatMul_0 (MatMul)") == 1, done.stderr
 
 
 def test_bad_input_is_refused_before_anything_is_uploaded(cli, fleet, tmp_path):
