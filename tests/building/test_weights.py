@@ -29,17 +29,31 @@ def test_the_builders_graph_points_into_the_upload(tmp_path, precision, written,
     assert error_of(files.expected(x=x), outputs_of(bundle)) < 2e-3
 
 
-def test_the_graph_check_of_a_large_model_widens_no_weight_ahead_of_its_use(tmp_path):
+@pytest.mark.parametrize(
+    ("text", "weight_shape", "input_shape", "dtype"),
+    [
+        ("g (float16[1, 4096] x) => (float16[1, 8192] y) { y = MatMul(x, w) }", (4096, 8192), (1, 4096), np.float16),
+        (
+            "g (float[1, 1024, 2, 2] x) => (float[1, 4096, 1, 1] y) { y = Conv(x, w) }",
+            (4096, 1024, 2, 2),
+            (1, 1024, 2, 2),
+            np.float32,
+        ),
+    ],
+    ids=["widened", "reordered"],
+)
+def test_the_graph_check_of_a_large_model_copies_no_weight_ahead_of_its_use(
+    tmp_path, text, weight_shape, input_shape, dtype
+):
     def allocated():
         sizes = psutil.Process().memory_info()
         return sizes.rss - sizes.shared
 
-    weight, x = np.full((4096, 8192), 2**-12, np.float16), np.ones((1, 4096), np.float16)
-    model = parse_model("g (float16[1, 4096] x) => (float16[1, 8192] y) { y = MatMul(x, w) }", w=weight)
-    files = save(tmp_path / "inputs", model, {"x": x}, external=True)
+    weight, x = np.full(weight_shape, 2**-12, dtype), np.ones(input_shape, dtype)
+    files = save(tmp_path / "inputs", parse_model(text, w=weight), {"x": x}, external=True)
     source = load_onnx(files.onnx)
     signature = resolve_model(source, files.npz).signature
     before = allocated()
     with simulated_session(source.model, signature, tmp_path, weights_in_place=True) as session:
-        assert allocated() - before < weight.nbytes
+        assert allocated() - before < weight.nbytes / 2
         assert (session.run({"x": x})["y"] == 1).all()

@@ -16,6 +16,7 @@ from enginesmith_shared.system.timing import Latency, cpu_name, time_on_host
 
 _FATAL_ONLY = 4
 _NODE_EVENT = "_kernel_time"
+_COPYING_WEIGHTS = ("ConstantFolding", "FuseFp16InitializerToFp32NodeTransformer", "NchwcTransformer")
 
 
 class CpuRunner:
@@ -74,7 +75,7 @@ class CpuRunner:
         if self._float16_io:  # on a float16 Transpose before a Cast, this fusion makes loading crash
             disabled.append("MatmulTransposeFusion")
         if self._weights_in_place:
-            disabled += ["ConstantFolding", "FuseFp16InitializerToFp32NodeTransformer"]  # each copies weights
+            disabled += _COPYING_WEIGHTS
             options.add_session_config_entry("session.disable_prepacking", "1")
             options.enable_mem_pattern = options.enable_cpu_mem_arena = False
             options.execution_order = self._ort.ExecutionOrder.PRIORITY_BASED  # or all weights are converted first

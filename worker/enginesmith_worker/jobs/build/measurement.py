@@ -57,7 +57,7 @@ def samples_to_check(graph: Graph) -> tuple[list[Sample], list[str]]:
     On a large model, the large probes take a CPU several times as long as the build. They are left out only where
     they would repeat what prepare did.
     """
-    if not graph.as_prepared or graph.weight_bytes < _LARGE_MODEL_BYTES:
+    if not _is_checked_briefly(graph):
         return list(graph.samples), []
     example_size = graph.samples[0].element_count
     skipped = [each.label for each in graph.samples if each.probe and each.element_count > example_size]
@@ -66,14 +66,19 @@ def samples_to_check(graph: Graph) -> tuple[list[Sample], list[str]]:
     return checked, [notice] if skipped else []
 
 
+def _is_checked_briefly(graph: Graph) -> bool:
+    return graph.as_prepared and graph.weight_bytes >= _LARGE_MODEL_BYTES
+
+
 def check_graph(graph: Graph, samples: Sequence[Sample], saved: Path, scratch: Path) -> Captures | None:
     """The graph's outputs on the CPU, with real rounding and no timing. None if ONNX Runtime cannot load it."""
     rounds = graph.plan.precision in FLOAT_TYPES
+    in_place = graph.is_large or _is_checked_briefly(graph)  # a few small runs do not repay converting the weights
     try:
         with (
-            simulated_session(graph.model, graph.signature, scratch, weights_in_place=graph.is_large)
+            simulated_session(graph.model, graph.signature, scratch, weights_in_place=in_place)
             if rounds
-            else Session(graph.signature, "cpu", saved, weights_in_place=graph.is_large) as session
+            else Session(graph.signature, "cpu", saved, weights_in_place=in_place) as session
         ):
             captures = capture(session, samples, benchmark=False, profile_layers=False)
     except EnginesmithError as error:
