@@ -84,6 +84,44 @@ def test_a_worker_that_leaves_gives_its_build_back_at_no_cost(start):
     assert service.job(job)["error"]["code"] == "worker_lost"
 
 
+def end_lease_of_live_worker(service):
+    service.gateway.sweep()
+    service.execute(builds.update().values(lease_ends_at=0))
+    service.gateway.sweep()
+
+
+@on_both_databases
+def test_a_lease_that_its_worker_never_heard_of_costs_no_attempt(start):
+    service = start(max_attempts=1)
+    worker = service.worker()
+    assert worker.claim("sent twice") is None  # the repeat, which a second gateway answers
+    job = service.submit()
+    worker.claim("sent twice")  # the original, which the first gateway gets to after the worker has hung up
+    end_lease_of_live_worker(service)
+    assert service.job(job)["state"] == "queued"
+    assert service.job(job)["events"][-1]["detail"] == f"worker {worker.name} did not begin it"
+    assert "worker_lost" not in service.get("/metrics").text
+    ok(worker.succeed(worker.claim()))
+    assert service.job(job)["state"] == "succeeded"
+
+
+def test_a_lease_that_was_begun_costs_an_attempt_even_if_its_worker_is_back(start):
+    service = start(max_attempts=1)
+    worker, job = service.worker(), service.submit()
+    ok(worker.beat(worker.claim(), stage="fetching inputs"))
+    end_lease_of_live_worker(service)
+    assert service.job(job)["error"]["code"] == "worker_lost"
+
+
+def test_a_build_that_is_never_begun_is_not_handed_out_for_ever(start):
+    service = start(max_attempts=1)
+    worker, job = service.worker(), service.submit()
+    for _ in range(3):
+        assert worker.claim()
+        end_lease_of_live_worker(service)
+    assert service.job(job)["error"]["code"] == "worker_lost"
+
+
 def test_a_claim_can_be_repeated_but_only_by_a_known_worker(service, worker):
     for _ in range(2):
         service.submit(cache=False)

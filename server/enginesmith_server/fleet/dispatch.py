@@ -25,8 +25,6 @@ from enginesmith_server.settings import Settings
 from enginesmith_shared.protocol.rest import JobState
 from enginesmith_shared.protocol.workers import Announcement, Claim, Finish, Heartbeat, Lease, Terms
 
-_HAND_BACKS = 3
-"""Times the limit on attempts. Past it, the build itself may be what makes GPUs fail."""
 _NAMESAKE_SECONDS = 5.0  # five heartbeats
 
 
@@ -200,7 +198,7 @@ class Dispatch:
             transaction.put(timing_caches, target=build.target, builder=_timed_by(build), sha256=finish.timing_cache)
         if finish.error and finish.handed_back and self.scope.id != FLEET:  # no other worker will ever come
             transitions.fail(transaction, build, finish.error)
-        elif finish.error and finish.handed_back and build.attempts < _HAND_BACKS * self.settings.max_attempts:
+        elif finish.error and finish.handed_back and transitions.may_hand_back(build, self.settings.max_attempts):
             transitions.requeue(transaction, build, finish.error.message)
         elif finish.error and finish.retry:
             transitions.retry_or_fail(transaction, build, finish.error, self.settings.max_attempts)

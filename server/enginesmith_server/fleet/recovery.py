@@ -8,7 +8,7 @@ from enginesmith_server.db.database import Transaction
 from enginesmith_server.db.tables import builds, service, workers
 from enginesmith_server.fleet.registry import Process
 from enginesmith_server.fleet.scope import Scope
-from enginesmith_server.jobs.transitions import count_failure, requeue, retry_or_fail, running_builds
+from enginesmith_server.jobs.transitions import count_failure, may_hand_back, requeue, retry_or_fail, running_builds
 from enginesmith_server.settings import Settings
 from enginesmith_shared.protocol.rest import JobError, JobState
 
@@ -21,8 +21,14 @@ def recover(transaction: Transaction, settings: Settings, scope: Scope) -> None:
     _discount_outage(transaction, settings)
     _clear_ended_scopes(transaction, scope)
     for build in running_builds(transaction, builds.c.lease_ends_at < transaction.now):
-        if transaction.sql.scalar(select(workers.c.stopped).where(Process(build.worker, build.instance).row())):
+        worker = transaction.sql.execute(select(workers).where(Process(build.worker, build.instance).row())).first()
+        if worker and worker.stopped:
             requeue(transaction, build, f"worker {build.worker} stopped")
+            continue
+        # A claim that a gateway gets to after its worker has hung up starts a lease that nobody holds.
+        is_unheld = worker and worker.live_until >= transaction.now and build.stage is None
+        if is_unheld and may_hand_back(build, settings.max_attempts):
+            requeue(transaction, build, f"worker {build.worker} did not begin it")
             continue
         error = JobError(
             code="worker_lost",

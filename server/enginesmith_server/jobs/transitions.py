@@ -21,6 +21,7 @@ from enginesmith_shared.targets import devices_named, parse_target
 FAILURES = "failures"
 """Begins the name of a tally, whose further lines are a worker's name and an error's code."""
 _QUOTED_LINES = 10
+_HAND_BACKS = 3  # times the limit on attempts
 
 
 def update_build(transaction: Transaction, build_id: str, **values: Any) -> None:
@@ -79,6 +80,11 @@ def requeue(transaction: Transaction, build: Row[Any], reason: str) -> None:
     tally(transaction, "requeued")
     for job in waiting_jobs(transaction.sql, build.id):
         change_job(transaction, job, "requeued", reason, state=JobState.QUEUED, worker=None, stage=None)
+
+
+def may_hand_back(build: Row[Any], max_attempts: int) -> bool:
+    """Whether a build can still be requeued at no cost. After many attempts, it may itself be the cause."""
+    return bool(build.attempts < _HAND_BACKS * max_attempts)
 
 
 def retry_or_fail(transaction: Transaction, build: Row[Any], error: JobError, max_attempts: int) -> None:
