@@ -134,12 +134,16 @@ class Service(httpx.Client):
         for column in columns:
             self.execute(column.table.update().values({column: column - seconds}))
 
-    def lose(self, worker):
-        """As if the worker had been silent for a whole lease."""
+    def end_lease(self, worker):
+        """As if the worker had not renewed its lease, whether or not it is live."""
         self.gateway.sweep()
         self.execute(builds.update().where(builds.c.worker == worker.name).values(lease_ends_at=0))
-        self.execute(workers.update().where(workers.c.name == worker.name).values(live_until=0))
         self.gateway.sweep()
+
+    def lose(self, worker):
+        """As if the worker had been silent for a whole lease."""
+        self.execute(workers.update().where(workers.c.name == worker.name).values(live_until=0))
+        self.end_lease(worker)
 
 
 class Worker:

@@ -84,12 +84,6 @@ def test_a_worker_that_leaves_gives_its_build_back_at_no_cost(start):
     assert service.job(job)["error"]["code"] == "worker_lost"
 
 
-def end_lease_of_live_worker(service):
-    service.gateway.sweep()
-    service.execute(builds.update().values(lease_ends_at=0))
-    service.gateway.sweep()
-
-
 @on_both_databases
 def test_a_lease_that_its_worker_never_heard_of_costs_no_attempt(start):
     service = start(max_attempts=1)
@@ -97,7 +91,7 @@ def test_a_lease_that_its_worker_never_heard_of_costs_no_attempt(start):
     assert worker.claim("sent twice") is None  # the repeat, which a second gateway answers
     job = service.submit()
     worker.claim("sent twice")  # the original, which the first gateway gets to after the worker has hung up
-    end_lease_of_live_worker(service)
+    service.end_lease(worker)
     assert service.job(job)["state"] == "queued"
     assert service.job(job)["events"][-1]["detail"] == f"worker {worker.name} did not begin it"
     assert "worker_lost" not in service.get("/metrics").text
@@ -109,7 +103,7 @@ def test_a_lease_that_was_begun_costs_an_attempt_even_if_its_worker_is_back(star
     service = start(max_attempts=1)
     worker, job = service.worker(), service.submit()
     ok(worker.beat(worker.claim(), stage="fetching inputs"))
-    end_lease_of_live_worker(service)
+    service.end_lease(worker)
     assert service.job(job)["error"]["code"] == "worker_lost"
 
 
@@ -118,7 +112,7 @@ def test_a_build_that_is_never_begun_is_not_handed_out_for_ever(start):
     worker, job = service.worker(), service.submit()
     for _ in range(3):
         assert worker.claim()
-        end_lease_of_live_worker(service)
+        service.end_lease(worker)
     assert service.job(job)["error"]["code"] == "worker_lost"
 
 
