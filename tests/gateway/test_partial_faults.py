@@ -129,6 +129,25 @@ def test_the_exit_of_a_workers_namesake_leaves_its_build_alone(service):
     ok(new.succeed(lease))
 
 
+def test_a_drain_reports_the_namesake_that_is_furthest_from_stopping(service):
+    def drain():
+        return ok(service.post("/v1/workers/drain", json={"name": busy.name}))["state"]
+
+    busy = service.worker(instance="busy")
+    service.submit()
+    lease = busy.claim()
+    idle = service.worker(instance="idle")
+    assert drain() == "draining"
+    idle.leave()
+    assert drain() == "draining"
+    ok(busy.succeed(lease))
+    idle.announce()
+    idle.leave()
+    assert drain() == "drained"
+    busy.leave()
+    assert drain() == "stopped"
+
+
 def test_released_namesakes_are_told_apart_by_who_renews_the_lease(start):
     service = start(max_attempts=1)
     worker, job = service.worker(), service.submit()

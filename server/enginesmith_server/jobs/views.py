@@ -78,8 +78,11 @@ def worker_list(sql: Connection, scope: str, now: float) -> list[WorkerInfo]:
 
 
 def worker_named(sql: Connection, scope: str, name: str) -> WorkerInfo:
-    worker = next(each for each in WorkerRegistry(sql, scope).workers if each.process.name == name)
-    return _worker_info(worker, busy_processes(sql).get(worker.process))
+    """Of those that share the name, a live one and then a busy one goes before the last that was seen."""
+    job_of = busy_processes(sql)
+    namesakes = (each for each in WorkerRegistry(sql, scope).workers if each.process.name == name)
+    worker = max(namesakes, key=lambda each: (each.live, each.process in job_of))
+    return _worker_info(worker, job_of.get(worker.process))
 
 
 def _worker_info(worker: Worker, job_id: str | None) -> WorkerInfo:
