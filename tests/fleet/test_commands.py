@@ -271,6 +271,10 @@ def test_a_cut_download_carries_on_in_this_call_or_the_next(cli, fleet, tmp_path
     model, output = scripted_model(tmp_path / "model", padding=8 * MEGABYTE), tmp_path / "out" / "m.tgz"
     job = submit(fleet.client(), model, wait=True)
     monkeypatch.setenv("ENGINESMITH_RETRY_SECONDS", "1")
+    (parts := Path(os.environ["ENGINESMITH_HOME"], "downloads")).mkdir()
+    (parts / "resumed by another command").symlink_to("nothing")  # listed, and gone when it is looked at
+    (parts / "abandoned").touch()
+    os.utime(parts / "abandoned", (0, 0))
     for stay_down in (False, True):
         with Proxy(fleet.url) as proxy:
             proxy.cut_after["down"], proxy.stay_down = job.artifact.size // 2, stay_down
@@ -283,6 +287,7 @@ def test_a_cut_download_carries_on_in_this_call_or_the_next(cli, fleet, tmp_path
         assert proxy.cuts == 1 and proxy.moved["down"] < 1.2 * job.artifact.size
         assert_right_bundle(model, output)
         output.unlink()
+    assert not (parts / "abandoned").exists()
 
 
 def test_an_address_that_is_not_a_gateway_exits_4(cli, minio, monkeypatch):

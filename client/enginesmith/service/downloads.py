@@ -56,6 +56,7 @@ def _keep(staged: Path, part: Path) -> None:
         return
     part.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     for old in part.parent.iterdir():
-        if old.stat().st_mtime < time.time() - _KEEP_PARTS_SECONDS:
-            old.unlink()
+        with suppress(FileNotFoundError):  # another command has just resumed or removed it
+            if old.stat().st_mtime < time.time() - _KEEP_PARTS_SECONDS:
+                old.unlink()
     shutil.move(staged, part)

@@ -61,8 +61,10 @@ class BlobCache:
             raise DamagedBlobError(error.message) from error
 
     def _evict(self) -> None:
-        kept = 0
-        files = [(file.stat(), file) for file in self._folder.iterdir()]
+        kept, files = 0, []
+        for file in self._folder.iterdir():
+            with suppress(FileNotFoundError):  # another worker has just taken it
+                files.append((file.stat(), file))
         for status, file in sorted(files, key=lambda each: each[0].st_mtime_ns, reverse=True):
             if kept + status.st_size > self._limit:
                 file.unlink(missing_ok=True)
