@@ -78,7 +78,11 @@ def test_a_replaced_bundle_is_not_left_open(fleet, tmp_path):
     assert_right_bundle(model, output)
 
     def holds_it():
-        return any(str(tmp_path) in str(link.resolve()) for link in Path("/proc/self/fd").iterdir())
+        for link in Path("/proc/self/fd").iterdir():
+            with suppress(FileNotFoundError):  # closed since the listing
+                if link.readlink().is_relative_to(tmp_path):
+                    return True
+        return False
 
     wait_until(lambda: not holds_it(), "the old file to be closed")
 

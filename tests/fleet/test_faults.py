@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -49,7 +50,8 @@ def damage(file):
 
 
 def stored(home, sha256):
-    return [path for path in home.rglob(f"*{sha256[4:]}*") if path.is_file()]
+    """Workers remove folders meanwhile, which `os.walk` passes over and `Path.rglob` raises for."""
+    return [Path(folder, name) for folder, _, names in os.walk(home) for name in names if sha256[4:] in name]
 
 
 def test_a_killed_workers_job_moves_on_and_its_child_dies(fleet, tmp_path):

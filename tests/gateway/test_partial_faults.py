@@ -2,6 +2,7 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 from sqlalchemy import select
@@ -32,7 +33,10 @@ def disk(monkeypatch, settings):
         room = 1 << 40
 
     def usage(path):
-        used = sum(file.stat().st_size for file in settings.home.glob("blobs/??/*"))
+        used = 0
+        for file in settings.home.glob("blobs/??/*"):
+            with suppress(FileNotFoundError):  # retention has just removed it
+                used += file.stat().st_size
         return real(path)._replace(free=SPARE_BYTES + Disk.room - used)
 
     real = shutil.disk_usage
