@@ -3,6 +3,7 @@
 import base64
 import os
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -29,7 +30,8 @@ def server(monkeypatch):
         def handle(self):
             if self.rfile.peek(1)[:1] == b"\x05":
                 self.act_as_socks5_proxy()
-            super().handle()
+            with suppress(ConnectionError):  # a client that gives up its upload reads no answer
+                super().handle()
 
         def act_as_socks5_proxy(self):
             def counted(skip):
